@@ -1,0 +1,1 @@
+"""What a dispatching process needs: the snapshot, resolution, dispatch and the compile cache."""

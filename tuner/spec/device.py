@@ -1,0 +1,41 @@
+"""What the engine and the cost models know of a device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Work:
+    """The least that a call must move through memory, and compute on the matrix units."""
+
+    bytes: float
+    flops: float = 0.0
+
+
+@dataclass(frozen=True)
+class Device:
+    arch: str
+    """The compiler's target, such as `sm_90a`, or `cpu`."""
+    name: str
+    """The model: winners are stored under it."""
+    sm_count: int
+    """Multiprocessors, or a CPU's cores."""
+    smem_bytes: int = 0
+    """The most shared memory that one block may use."""
+    l2_bytes: int = 0
+    bandwidth: float = 0.0
+    """Achievable bytes per second; 0 where unknown."""
+    flops: float = 0.0
+    """Achievable dense 16-bit operations per second; 0 where unknown."""
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.arch == "cpu"
+
+    def floor_us(self, work: Work) -> float | None:
+        """The time that no implementation beats by much, where this device's two rates are known."""
+        if not (self.bandwidth and self.flops):
+            return None
+        return 1e6 * max(work.bytes / self.bandwidth, work.flops / self.flops)
+
+
+H100 = Device("sm_90a", "H100 80GB HBM3", 132, 232448, 50 << 20, 3.1e12, 795e12)

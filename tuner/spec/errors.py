@@ -1,0 +1,13 @@
+"""Errors meant for users: each says what was given, what is allowed and what to do next."""
+
+
+class TunerError(Exception):
+    """A failure that the command line reports in one message, with no traceback."""
+
+
+class InputError(TunerError, ValueError):
+    """A malformed shape, config, file or set of tensors."""
+
+
+class UnknownOperatorError(InputError):
+    """A name that no operator has."""

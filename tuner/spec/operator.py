@@ -1,0 +1,159 @@
+"""The declaration that makes a kernel tunable. Built-in operators use nothing beyond it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tuner.spec.config import Config, config_key, to_json
+from tuner.spec.device import Device, Work
+from tuner.spec.errors import InputError
+from tuner.spec.problem import Bucket, Field, Problem
+
+if TYPE_CHECKING:
+    import torch
+
+Launch = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class CuteKernel:
+    """CuTe DSL code that compiles ahead, with no GPU. Equal values share one binary.
+
+    `builder` is `module:function`. Called with `params`, it returns a `cute.jit` function and the fake
+    arguments to compile it for. Params take the same kinds of value as knobs.
+    """
+
+    builder: str
+    params: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, builder: str, **params: Any) -> CuteKernel:
+        return cls(builder, tuple(sorted(params.items())))
+
+
+@dataclass(frozen=True)
+class Case:
+    """The arguments of one call, in the order that the launch takes them."""
+
+    args: dict[str, Any]
+    outputs: tuple[str, ...]
+    """The arguments that the launch writes. It may change no other."""
+    in_place: tuple[str, ...] = ()
+    """Those of the outputs that it also reads."""
+    work: Work | None = None
+
+
+class Tensors(Protocol):
+    """Makes a case's tensors on the device under test."""
+
+    device: torch.device
+
+    def generator(self, name: str) -> torch.Generator:
+        """A CPU generator whose seed follows from `name`."""
+
+    def normal(self, name: str, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0) -> torch.Tensor:
+        """Seeded random values. Equal requests may share one tensor, so never modify it."""
+
+    def output(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A contiguous tensor for the launch to write, between guard bands."""
+
+
+class Operator(ABC):
+    """Subclass this, in a module that imports torch only inside its methods."""
+
+    name: str
+    fields: tuple[Field, ...]
+    version: int = 1
+    """Part of the key: raise it when old configs lose their meaning."""
+    sources: tuple[str, ...] = ()
+    """Modules or packages whose text decides a config's speed; by default the declaring module."""
+    space_tested: bool = False
+    """Whether tests cover every legal config, so that a winner is still safe after a source change."""
+    timed_scenarios: tuple[str, ...] = ("default",)
+    """The search times the first; a winner must hold on all."""
+    checked_scenarios: tuple[str, ...] = ()
+    """Further inputs that a winner is only verified on."""
+
+    @abstractmethod
+    def configs(self, bucket: Bucket, device: Device) -> Iterable[Config]:
+        """The configs that are legal for the whole bucket."""
+
+    @abstractmethod
+    def case(self, problem: Problem, scenario: str, tensors: Tensors) -> Case:
+        """Seeded inputs, and room for the outputs."""
+
+    @abstractmethod
+    def reference(self, problem: Problem, args: Mapping[str, Any]) -> Mapping[str, torch.Tensor]:
+        """The right value of each output, in float32 or better, leaving `args` unchanged."""
+
+    @abstractmethod
+    def bind(self, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
+        """A function of a case's arguments that serves the problem's whole bucket.
+
+        `compiled` is the loaded `kernel`, or None where there is none.
+        """
+
+    def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel | None:
+        """What to compile for this config."""
+        return None
+
+    def cost(self, config: Config, problem: Problem, device: Device) -> float:
+        """An estimate of the time, above zero. Only the order matters; ties keep the order of `configs`."""
+        return 1.0
+
+    def baseline(self, problem: Problem, device: Device) -> Launch | None:
+        """The same call in stock PyTorch, for `tuner bench`. It returns its result."""
+        return None
+
+    def workload(self, device: Device) -> Iterable[Mapping[str, Any]]:
+        """The shapes that a sweep tunes when it is given none."""
+        return ()
+
+    def normalize(self, problem: dict[str, Any]) -> None:
+        """Check fields against each other, and settle in place those that follow from others."""
+        return None
+
+    def bounds(self, field: str, size: int) -> tuple[int, int]:
+        """The lowest and highest size of the bucket that holds `size`. Zero counts as one."""
+        high = 1 << max(size - 1, 0).bit_length()
+        return high // 2 + 1, high
+
+    def problem(self, shape: Mapping[str, object]) -> Problem:
+        """The checked, complete problem for a shape, be it a sweep's, a request's or a call's."""
+        names = [field.name for field in self.fields]
+        if unknown := [name for name in shape if name not in names]:
+            raise InputError(
+                f"{self.name} has no field {unknown[0]!r:.60}: its fields are {', '.join(names)}"
+            )
+        if missing := [f.name for f in self.fields if f.default is None and f.name not in shape]:
+            raise InputError(f"the shape of {self.name} lacks {', '.join(missing)}: add name=value for each")
+        problem = {f.name: f.read(shape.get(f.name, f.default)) for f in self.fields}
+        self.normalize(problem)
+        return problem
+
+    def bucket(self, problem: Problem) -> Bucket:
+        fields = sorted(self.fields, key=lambda field: field.name)
+        return Bucket(
+            tuple((f.name, problem[f.name]) for f in fields if not f.bucketed),
+            tuple((f.name, *self.bounds(f.name, problem[f.name])) for f in fields if f.bucketed),
+        )
+
+    def ranked(self, bucket: Bucket, device: Device) -> list[Config]:
+        """The legal configs, best first by cost over the bucket. The first is the heuristic's choice."""
+        middle, upper = bucket.at(0.5), bucket.upper
+        configs = sorted(
+            self.configs(bucket, device),
+            key=lambda config: self.cost(config, middle, device) * self.cost(config, upper, device),
+        )
+        if not configs:
+            raise InputError(f"{self.name} has no legal config for {bucket.key} on {device.name}")
+        return configs
+
+    def restore(self, data: Config, bucket: Bucket, device: Device) -> Config | None:
+        """The legal config that `data` stands for, with its tuples and enums back, or None."""
+        plain, key = to_json(data), config_key(data)
+        matches = (config for config in self.configs(bucket, device) if to_json(config) == plain)
+        return next((config for config in matches if config_key(config) == key), None)

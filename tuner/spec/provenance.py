@@ -1,0 +1,47 @@
+"""Fingerprints of an operator's source and of the toolchain, taken without importing either."""
+
+import hashlib
+from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from tuner.spec.operator import Operator
+from tuner.spec.records import Provenance
+
+
+def provenance(op: Operator) -> Provenance:
+    return Provenance(
+        source_hash(op), f"torch {version('torch')}, cutlass-dsl {version('nvidia-cutlass-dsl')}"
+    )
+
+
+def source_hash(op: Operator) -> str:
+    return _hash_modules(op.sources or (type(op).__module__,))
+
+
+@cache
+def version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "none"
+
+
+@cache
+def _hash_modules(modules: tuple[str, ...]) -> str:
+    digest = hashlib.sha256()
+    for module in modules:
+        for path in _files(module):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _files(module: str) -> list[Path]:
+    spec = find_spec(module)
+    if spec is None:
+        raise ModuleNotFoundError(f"an operator lists {module!r} in its sources, but there is no such module")
+    folders = spec.submodule_search_locations
+    if folders is None:
+        return [Path(str(spec.origin))]
+    return sorted(path for folder in folders for path in Path(folder).rglob("*.py"))

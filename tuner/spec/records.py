@@ -1,0 +1,81 @@
+"""What a sweep learns, as the database keeps it. Configs here are JSON data."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from tuner.spec.problem import Bucket
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    COMPILE_ERROR = "compile_error"
+    WRONG_RESULT = "wrong_result"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+
+
+@dataclass(frozen=True)
+class Key:
+    """What one winner answers for."""
+
+    op: str
+    version: int
+    arch: str
+    gpu: str
+    bucket: Bucket
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The code that a time was measured on. A result is stale once either part changes."""
+
+    source_hash: str
+    toolchain: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: dict[str, Any]
+    problem: dict[str, Any]
+    """The point of the bucket that it ran at."""
+    outcome: Outcome
+    provenance: Provenance
+    time_us: float | None = None
+    error: str | None = None
+    id: int | None = field(default=None, compare=False)
+    """Set by the store."""
+
+
+@dataclass(frozen=True)
+class Finalist:
+    config: dict[str, Any]
+    time_us: float
+    """The median at the first point of the final."""
+    score_us: float
+    """The geometric mean of its medians at all points: what the final ranks by."""
+    samples_us: list[list[float]]
+    """One list for each point."""
+
+
+@dataclass(frozen=True)
+class Final:
+    """The interleaved timing that a winner came from."""
+
+    points: list[dict[str, Any]]
+    """Each is {"problem": ..., "scenario": ...}; the first is the shape that was asked for."""
+    finalists: list[Finalist]
+
+
+@dataclass(frozen=True)
+class Winner:
+    key: Key
+    config: dict[str, Any]
+    provenance: Provenance
+    time_us: float
+    heuristic_us: float | None
+    floor_us: float | None
+    final: Final
+    revision: int | None = field(default=None, compare=False)
+    """Set by the store."""
