@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tuner.spec.config import Config, config_key, to_json
@@ -39,11 +40,15 @@ class Case:
     """The arguments of one call, in the order that the launch takes them."""
 
     args: dict[str, Any]
-    outputs: tuple[str, ...]
-    """The arguments that the launch writes. It may change no other."""
+    outputs: tuple[str, ...] = ()
+    """The arguments that the launch writes. It may change no other, and returns any further results."""
     in_place: tuple[str, ...] = ()
     """Those of the outputs that it also reads."""
     work: Work | None = None
+
+    def call(self, launch: Launch) -> Callable[[], Any]:
+        """The launch with these arguments filled in."""
+        return partial(launch, *self.args.values())
 
 
 class Tensors(Protocol):
@@ -58,7 +63,10 @@ class Tensors(Protocol):
         """Seeded random values. Equal requests may share one tensor, so never modify it."""
 
     def output(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """A contiguous tensor for the launch to write, between guard bands."""
+        """A contiguous tensor for the launch to write, between guard bands.
+
+        Slice it for a strided output, or copy `normal` values into it for one that is changed in place.
+        """
 
 
 class Operator(ABC):
@@ -87,7 +95,10 @@ class Operator(ABC):
 
     @abstractmethod
     def reference(self, problem: Problem, args: Mapping[str, Any]) -> Mapping[str, torch.Tensor]:
-        """The right value of each output, in float32 or better, leaving `args` unchanged."""
+        """The right value of each result, in float32 or better, leaving `args` unchanged.
+
+        A name that is not among the case's outputs is one that the launch returns, alone or in a tuple.
+        """
 
     @abstractmethod
     def bind(self, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
@@ -103,6 +114,10 @@ class Operator(ABC):
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
         """An estimate of the time, above zero. Only the order matters; ties keep the order of `configs`."""
         return 1.0
+
+    def tolerance(self, problem: Problem, output: str) -> float | None:
+        """The error allowed in a row of this output, as a share of the row's scale. None suits its dtype."""
+        return None
 
     def baseline(self, problem: Problem, device: Device) -> Launch | None:
         """The same call in stock PyTorch, for `tuner bench`. It returns its result."""

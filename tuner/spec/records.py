@@ -54,7 +54,7 @@ class Finalist:
     time_us: float
     """The median at the first point of the final."""
     score_us: float
-    """The geometric mean of its medians at all points: what the final ranks by."""
+    """What the final ranks by: the geometric mean of its medians, in which the first point weighs half."""
     samples_us: list[list[float]]
     """One list for each point."""
 
@@ -66,6 +66,10 @@ class Final:
     points: list[dict[str, Any]]
     """Each is {"problem": ..., "scenario": ...}; the first is the shape that was asked for."""
     finalists: list[Finalist]
+    trials: int = 0
+    """How many trials the bucket had, with the winner's provenance, once the final was over."""
+    space: dict[str, list[Any]] | None = None
+    """Each knob's values that the search could choose from, or None if the search was cut short."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Runs candidates: compiling, isolation, verification and the clock."""

@@ -1,0 +1,151 @@
+"""Times calls. On a GPU that means CUDA graphs, a cold L2 and, where it matters, steady power."""
+
+import random
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+Call = Callable[[], Any]
+Name = TypeVar("Name", bound=Hashable)
+
+STEADY_S = 0.5
+"""How long a GPU takes under matrix load to settle at the clock that its power limit allows."""
+_BATCH_S = 0.02
+_PROBE_US = 8000
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A call as a CUDA graph. It holds the call, as the graph points into the call's tensors."""
+
+    graph: torch.cuda.CUDAGraph
+    result: Any
+    call: Call
+
+    def __call__(self) -> Any:
+        self.graph.replay()
+        return self.result
+
+
+class Clock:
+    """The timer of one device, which must be the current one."""
+
+    def __init__(self, device: torch.device | str) -> None:
+        self.device = torch.device(device)
+        self._random = random.Random(0)
+        self._probe: tuple[Call, int] | None = None
+        if self.device.type == "cuda":
+            card = torch.cuda.get_device_properties(self.device)
+            self._spare_bytes = card.total_memory // 8
+            self._stream = torch.cuda.Stream(self.device)
+            # Reading this evicts the L2 and, unlike writing, leaves no dirty lines for the timed call to
+            # flush. It also outlasts the host's work for a sample, so the host stays ahead of the GPU.
+            self._ballast = torch.ones(max(3 * card.L2_cache_size, 128 << 20) // 4, device=self.device)
+
+    def time(
+        self,
+        calls: Mapping[Name, Call],
+        *,
+        rounds: int = 30,
+        warm_s: float = STEADY_S,
+        before: Call | None = None,
+    ) -> dict[Name, list[float]]:
+        """Microseconds for each call in each round, after `warm_s` under the same load.
+
+        Every round runs the calls in a new order. `before` runs ahead of each, untimed.
+        """
+        captured = {name: self.capture(call) for name, call in calls.items()}
+        self.warm(captured, warm_s, before)
+        return self.rounds(captured, rounds, before)
+
+    def capture(self, call: Call) -> Call:
+        """The call as it is timed: on a GPU, after one eager run that loads its code, a `Replay`."""
+        if self.device.type == "cpu":
+            return call
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            call()
+            torch.cuda.synchronize()
+            # The allocator cannot free memory during a capture, and always freeing it first is slow.
+            if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > self._spare_bytes:
+                torch.cuda.empty_cache()
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin()
+            try:
+                result = call()
+            finally:
+                graph.capture_end()
+        torch.cuda.synchronize()
+        return Replay(graph, result, call)
+
+    def warm(self, captured: Mapping[Name, Call], seconds: float, before: Call | None = None) -> float:
+        """Run rounds for this long, and at least one. Returns the seconds that a round takes."""
+        start, done, count = time.perf_counter(), 0, 1
+        while True:
+            self.rounds(captured, count, before)
+            done += count
+            elapsed = time.perf_counter() - start
+            if elapsed >= seconds:
+                return elapsed / done
+            count = max(1, int(_BATCH_S * done / elapsed))
+
+    def rounds(
+        self, captured: Mapping[Name, Call], count: int, before: Call | None = None
+    ) -> dict[Name, list[float]]:
+        """Microseconds for each captured call in each of `count` shuffled rounds."""
+        order = [name for _ in range(count) for name in self._random.sample(list(captured), len(captured))]
+        times = self.samples([captured[name] for name in order], before)
+        samples: dict[Name, list[float]] = {name: [] for name in captured}
+        for name, time_us in zip(order, times, strict=True):
+            samples[name].append(time_us)
+        return samples
+
+    def samples(self, captured: Sequence[Call], before: Call | None = None) -> list[float]:
+        """Microseconds for each captured call, run in this order with no pause between them."""
+        if self.device.type == "cpu":
+            return [_wall_us(call, before) for call in captured]
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in captured]
+        stream = torch.cuda.current_stream()
+        for _ in range(3):  # A head start for the host.
+            self._ballast.sum()
+        for call, (start, end) in zip(captured, events, strict=True):
+            if before:
+                before()
+            self._ballast.sum()
+            start.record(stream)
+            call()
+            end.record(stream)
+        torch.cuda.synchronize()
+        return [1000 * start.elapsed_time(end) for start, end in events]
+
+    def contended(self) -> bool:
+        """Whether another process is loading the GPU.
+
+        Processes take turns of a millisecond or two. A short kernel fits into one turn, but a long chain of
+        it then takes far more than the sum of its links. Unlike a list of processes, this works in a
+        container, and is not misled by one that holds memory and is idle.
+        """
+        if self.device.type == "cpu":
+            return False
+        link_us = min(self.samples([self._ballast.sum] * 5))
+        if self._probe is None:
+            links = max(4, int(_PROBE_US / link_us))
+            self._probe = self.capture(lambda: [self._ballast.sum() for _ in range(links)]), links
+        chain, links = self._probe
+        return all(self.samples([chain])[0] > 1.35 * links * link_us for _ in range(3))
+
+
+def _wall_us(call: Call, before: Call | None) -> float:
+    if before:
+        before()
+    start = time.perf_counter_ns()
+    call()
+    return max(time.perf_counter_ns() - start, 1) / 1000
