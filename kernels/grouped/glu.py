@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tuner.kernels.grouped import fields
+from tuner.kernels.grouped import fields, space
 from tuner.spec.config import Config, grid
 from tuner.spec.device import Device
-from tuner.spec.operator import Case, Launch, Operator, Tensors
+from tuner.spec.operator import Case, CuteKernel, Launch, Operator, Tensors
 from tuner.spec.problem import Bucket, Problem
 
 
 class GroupedGemmGlu(Operator):
     name = "grouped_gemm_glu"
     fields = fields.FIELDS
-    sources = ("tuner.kernels.grouped",)
+    sources = tuple(f"tuner.kernels.grouped.{name}" for name in ("hopper", "portable", "reference"))
     space_tested = True
     timed_scenarios = ("skewed", "even")
     checked_scenarios = ("ragged",)
@@ -25,9 +25,12 @@ class GroupedGemmGlu(Operator):
 
     def configs(self, bucket: Bucket, device: Device) -> Iterator[Config]:
         problem = bucket.upper
+        yield from space.configs(problem, device)
         if device.is_cpu:
             yield from grid(impl=["torch"], method=["loop"], upcast=[True, False], chunk=[4096, 256, 32])
-        if problem["aligned"] and (device.is_cpu or (device.arch == "sm_90a" and problem["dtype"] == "bf16")):
+        # On other GPUs, in fp16 and past its limit of groups, PyTorch reads the offsets on the host or refuses.
+        native = device.arch == "sm_90a" and problem["dtype"] == "bf16" and problem["experts"] < 1024
+        if problem["aligned"] and (device.is_cpu or native):
             yield {"impl": "torch", "method": "grouped"}
         yield from grid(impl=["torch"], method=["padded"], block=[128, 32, 8])
 
@@ -39,9 +42,10 @@ class GroupedGemmGlu(Operator):
         ]
 
     def case(self, problem: Problem, scenario: str, tensors: Tensors) -> Case:
-        from tuner.kernels.grouped.inputs import glu_case
+        from tuner.kernels.grouped.inputs import glu_case, group_sizes
 
-        return glu_case(problem, scenario, tensors)
+        sizes = group_sizes(problem["experts"], problem["rows"], scenario, tensors.generator("routing"))
+        return glu_case(problem, sizes, tensors)
 
     def reference(self, problem: Problem, args: Mapping[str, Any]) -> Mapping[str, Any]:
         from tuner.kernels.grouped.reference import glu_reference
@@ -50,8 +54,18 @@ class GroupedGemmGlu(Operator):
 
     def bind(self, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
         from tuner.kernels.grouped import portable
+        from tuner.kernels.grouped.hopper import launch
 
+        if config["impl"] == "cute":
+            return launch.bind(config, problem, device, compiled)
         return portable.bind(config, problem)
+
+    def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel | None:
+        if config["impl"] != "cute":
+            return None
+        return CuteKernel.of(
+            "tuner.kernels.grouped.hopper.kernel:build", **space.compile_params(config, problem)
+        )
 
     def baseline(self, problem: Problem, device: Device) -> Launch | None:
         from tuner.kernels.grouped import portable

@@ -23,7 +23,7 @@ def group_sizes(experts: int, rows: int, scenario: str, generator: torch.Generat
         if experts > 3:
             popularity[[0, experts // 2, -1]] = 0
     # A token's experts are distinct, so the first few rows never share one.
-    distinct = min(rows, max(1, experts // 8))
+    distinct = min(rows, max(min(2, experts // 3), experts // 8, 1))
     picks = torch.multinomial(popularity, distinct, generator=generator)
     if rows > distinct:
         rest = torch.multinomial(popularity, rows - distinct, replacement=True, generator=generator)
@@ -31,11 +31,12 @@ def group_sizes(experts: int, rows: int, scenario: str, generator: torch.Generat
     return torch.bincount(picks, minlength=experts)
 
 
-def glu_case(problem: Problem, scenario: str, tensors: Tensors) -> Case:
+def glu_case(problem: Problem, sizes: torch.Tensor, tensors: Tensors) -> Case:
+    """The case in which each expert has these many rows."""
     experts, k, n, rows = (problem[name] for name in ("experts", "k", "n", "rows"))
     dtype, device = torch_dtype(problem["dtype"]), tensors.device
-    generator = tensors.generator("routing")
-    sizes = group_sizes(experts, rows, scenario, generator)
+    generator = tensors.generator("scales")
+    skip = 0 if problem["aligned"] else 1
     if problem["w_major"] == "k":
         w = tensors.normal("w", (experts, 2 * n, k), dtype, k**-0.5)
     else:
@@ -45,7 +46,7 @@ def glu_case(problem: Problem, scenario: str, tensors: Tensors) -> Case:
         return (0.5 + torch.rand(count, generator=generator)).to(device)
 
     args = {
-        "x": tensors.normal("x", (rows, k), dtype),
+        "x": tensors.normal("x", (skip + rows * k,), dtype)[skip:].view(rows, k),
         "w": w,
         "offsets": sizes.cumsum(0).to(device, torch.int32),
         "out": tensors.output((rows, n), dtype),

@@ -1,0 +1,56 @@
+"""The mixture-of-experts shapes that the benchmarks run, and their routing."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Shape:
+    model: str
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+    tokens: int
+    skew: float = 0.5
+    """The deviation of the router's per-expert bias; its logits have deviation 1."""
+
+    @property
+    def fields(self) -> dict[str, int]:
+        """The shape as `tuner.sweep` and `tuner.lookup` take it."""
+        return {"experts": self.experts, "k": self.hidden, "n": self.width, "rows": self.tokens * self.top_k}
+
+    def group_sizes(self) -> "torch.Tensor":
+        import torch
+
+        generator = torch.Generator().manual_seed(0)
+        bias = self.skew * torch.randn(self.experts, generator=generator)
+        logits = torch.randn(self.tokens, self.experts, generator=generator) + bias
+        return torch.bincount(logits.topk(self.top_k).indices.flatten(), minlength=self.experts)
+
+
+TWENTY = [
+    Shape(*model, tokens)
+    for model in (
+        ("Qwen3-30B-A3B", 128, 8, 2048, 768),
+        ("Mixtral-8x7B", 8, 2, 4096, 14336),
+        ("gpt-oss-20b", 32, 4, 2880, 2880),
+        ("Qwen3-Next-80B", 512, 10, 2048, 512),
+    )
+    for tokens in (1, 16, 256, 2048, 16384)
+]
+
+HELD_OUT = [
+    Shape(*model, tokens, skew)
+    for model in (
+        ("DeepSeek-V2-Lite", 64, 6, 2048, 1408),
+        ("Phi-3.5-MoE", 16, 2, 4096, 6400),
+        ("Qwen3-235B-A22B", 128, 8, 4096, 1536),
+    )
+    for tokens in (5, 300, 5000)
+    for skew in (0.0, 1.5)
+]
+"""Shapes that neither the kernel nor its cost model was fitted to, under even and heavily skewed routing."""

@@ -1,0 +1,143 @@
+"""The consumers multiply each tile out of the ring and hand its accumulators to the epilogue."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, const_expr, cute, range_constexpr
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+
+from tuner.kernels.grouped.hopper import epilogue, operands, ptx, ring, tiling
+from tuner.kernels.grouped.hopper.arguments import ELEMENTS, Arguments
+from tuner.kernels.grouped.hopper.tiling import BLOCK, ROW_STEP, Tiling
+
+_TURN_BARRIERS = 8
+
+
+@cute.jit
+def consume(t: Constexpr[Tiling], a: Arguments, group: Int32) -> None:
+    accumulators = cute.make_rmem_tensor((t.tile_m // 2, t.blocks), Float32)
+    accumulators.fill(0.0)
+    member = Int32(0) if const_expr(t.team == 1) else group
+    stage, phase = Int32(0), Int32(0)
+    if const_expr(t.cluster_size > 1):
+        cute.arch.cluster_wait()
+    if const_expr(t.pingpong):
+        if group == 1:
+            _pass_turn(group, stage, phase)
+    rows, unowned = Int32(0), Int32(0)
+    while rows >= 0:
+        if const_expr(t.pingpong):
+            stage, phase = _take_turn(group)
+        cute.arch.mbarrier_wait(ring.full(stage), phase)
+        tile = ring.read_note(stage)
+        rows, unowned = tile.rows, tile.first_row
+        if rows >= 0:
+            side = epilogue.load_side(t, a, tile, member)
+            stage, phase = _multiply_fitting(
+                t, a, accumulators, rows, group, stage, phase, ROW_STEP, t.tile_m
+            )
+            epilogue.store_tile(t, a, accumulators, tile, side, group, member)
+    if const_expr(t.pingpong):
+        _pass_turn(group, stage, phase)
+    epilogue.zero_rows(t, a, unowned)
+
+
+@cute.jit
+def _multiply_fitting(
+    t: Constexpr[Tiling],
+    a: Arguments,
+    accumulators: cute.Tensor,
+    rows: Int32,
+    group: Int32,
+    stage: Int32,
+    phase: Int32,
+    low: Constexpr[int],
+    high: Constexpr[int],
+) -> tuple[Int32, Int32]:
+    """Branch to the main loop of the narrowest WGMMA, from `low` to `high`, that holds the tile's rows."""
+    middle = (low + high) // (2 * ROW_STEP) * ROW_STEP
+    if const_expr(low == high):
+        stage, phase = _multiply(t, a, accumulators, group, stage, phase, low)
+    else:
+        if rows <= middle:
+            stage, phase = _multiply_fitting(t, a, accumulators, rows, group, stage, phase, low, middle)
+        else:
+            stage, phase = _multiply_fitting(
+                t, a, accumulators, rows, group, stage, phase, middle + ROW_STEP, high
+            )
+    return stage, phase
+
+
+def _instruction(t: Tiling, rows: int) -> Any:
+    major = OperandMajorMode.K if t.w_major == "k" else OperandMajorMode.MN
+    source = warpgroup.OperandSource.SMEM
+    op = warpgroup.MmaF16BF16Op(
+        ELEMENTS[t.dtype], Float32, (BLOCK, rows, 16), source, major, OperandMajorMode.K
+    )
+    return cute.make_tiled_mma(op)
+
+
+def _issue(
+    mma: Any, sums: cute.Tensor, weights: cute.Tensor, x: cute.Tensor, slabs: list[Any], add: Any
+) -> None:
+    """One stage's WGMMAs. The tile's very first overwrites the accumulators, which saves clearing them."""
+    atom = cute.make_mma_atom(mma.op)
+    atom.set(warpgroup.Field.ACCUMULATE, add)
+    warpgroup.fence()
+    for slab in slabs:
+        for step in range(BLOCK // 16):
+            cute.gemm(atom, sums, weights[None, None, step, slab], x[None, None, step, slab], sums)
+            atom.set(warpgroup.Field.ACCUMULATE, True)
+    warpgroup.commit_group()
+
+
+@cute.jit
+def _multiply(
+    t: Constexpr[Tiling],
+    a: Arguments,
+    accumulators: cute.Tensor,
+    group: Int32,
+    stage: Int32,
+    phase: Int32,
+    rows: Constexpr[int],
+) -> tuple[Int32, Int32]:
+    mma = _instruction(t, rows)
+    view = mma.get_slice(0)
+    member = 0 if const_expr(t.team == 1) else group
+    weights = mma.make_fragment_A(
+        view.partition_A(operands.shared_weights(t, member))
+    )  # (1, block, step, slab)
+    x = mma.make_fragment_B(view.partition_B(operands.shared_rows(t, rows)))  # (1, 1, step, slab)
+    used = cute.make_layout(((2, 2, rows // 8), t.blocks, 1), stride=((1, 2, 4), t.tile_m // 2, 0))
+    sums = cute.make_tensor(accumulators.iterator, used)
+    previous = stage
+    for k in cutlass.range(0, a.x.shape[1], t.tile_k, unroll=1):
+        cute.arch.mbarrier_wait(ring.full(stage), phase)
+        if const_expr(t.gather):
+            # cp.async wrote through the generic proxy, and WGMMA reads through the asynchronous one.
+            cute.arch.fence_view_async_shared()
+        _issue(mma, sums, weights, x, [stage * t.slabs + slab for slab in range(t.slabs)], k > 0)
+        # This stage's WGMMAs stay in flight while the previous stage is released.
+        warpgroup.wait_group(1)
+        ring.release(t, previous, k > 0)
+        previous = stage
+        stage, phase = ring.advance(stage, phase, a.stages)
+    if const_expr(t.pingpong):
+        _pass_turn(group, stage, phase)
+    warpgroup.wait_group(0)
+    ring.release(t, previous, True)
+    return stage, phase
+
+
+@cute.jit
+def _pass_turn(group: Int32, stage: Int32, phase: Int32) -> None:
+    """Give the tensor cores to the other warpgroup, with its place in the ring."""
+    if (cute.arch.thread_idx()[0] & 127) == 0:
+        ptx.store("shared", ring.shared(tiling.HANDOFFS + 8 * (1 - group)), [stage, phase])
+    cute.arch.barrier_arrive(barrier_id=_TURN_BARRIERS + 1 - group, number_of_threads=256)
+
+
+def _take_turn(group: Int32) -> tuple[Int32, Int32]:
+    cute.arch.barrier(barrier_id=_TURN_BARRIERS + group, number_of_threads=256)
+    stage, phase = ptx.load("shared", ring.shared(tiling.HANDOFFS + 8 * group), 2)
+    return cute.arch.make_warp_uniform(stage), cute.arch.make_warp_uniform(phase)

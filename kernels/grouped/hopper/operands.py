@@ -1,0 +1,95 @@
+"""How x and the weights get from global memory into a slab, and how WGMMA sees them there.
+
+A thread's accumulators cover weight rows r and r + 8 of a block. With K contiguous, TMA lays each block out as
+8 gates, 8 ups, 8 gates and so on, so that a thread holds both halves of its columns in any layout.
+"""
+
+from typing import Any
+
+from cutlass import Int32, Int64, cute, select_
+from cutlass.experimental.cuda import tensor_map
+
+from tuner.kernels.grouped.hopper.arguments import ELEMENTS
+from tuner.kernels.grouped.hopper.ring import shared
+from tuner.kernels.grouped.hopper.tiling import BLOCK, MAX_STAGES, Tiling
+
+
+def _swizzle_span(t: Tiling) -> int:
+    """Elements in a contiguous run of the weights in shared memory."""
+    return 32 if (t.w_major, t.layout) == ("n", "blocks32") else 64
+
+
+def _encode(tensor: cute.Tensor, dimensions: list[tuple[Any, Any, Any]], promotion: Any) -> Any:
+    """A tensor map from each dimension's (size, stride in elements, box), the contiguous one first."""
+    sizes, strides, box = zip(*dimensions, strict=True)
+    # A dimension of size 1 may report any stride; TMA wants a positive multiple of 16 bytes.
+    units = [Int64(select_(Int64(stride) >= 8, Int64(stride) >> 3, Int64(1))) for stride in strides[1:]]
+    return tensor_map.create_tensor_map_tiled(
+        tensor.iterator.toint(),
+        tensor.element_type,
+        [Int64(size) for size in sizes],
+        units,
+        box,
+        swizzle=tensor_map.TensorMapSwizzle.s128b if box[0] == 64 else tensor_map.TensorMapSwizzle.s64b,
+        l2_promotion=promotion,
+    )
+
+
+def map_rows(t: Tiling, x: cute.Tensor, box: Any) -> Any:
+    return _encode(x, [(x.shape[1], 1, BLOCK), (x.shape[0], x.stride[0], box)], 2)
+
+
+def map_weights(t: Tiling, w: cute.Tensor, promotion: Any) -> Any:
+    """A map whose box is one block of a slab; `block_coordinates` addresses it."""
+    n, k = w.shape[1] >> 1, w.shape[2]
+    if t.w_major == "k":
+        row = w.stride[1]
+        # In weight rows: to the next column, from gate to up, and to the next eight columns.
+        column, half, eight = {"halves": (1, n, 8), "interleaved": (2, 1, 16), "blocks32": (1, 32, 8)}[
+            t.layout
+        ]
+        eights = (n >> 2) - 4 if t.layout == "blocks32" else n >> 3
+        inner = [(k, 1, BLOCK), (8, column * row, 8), (2, half * row, 2), (eights, eight * row, 4)]
+    else:
+        depth = (k, w.stride[2], BLOCK)
+        inner = {
+            "halves": [(n, 1, BLOCK), depth, (2, n, 1)],
+            "interleaved": [(2 * n, 1, BLOCK), depth],
+            "blocks32": [(32, 1, 32), depth, (n >> 5, 64, 2), (2, 32, 1)],
+        }[t.layout]
+    return _encode(w, [*inner, (w.shape[0], w.stride[0], 1)], promotion)
+
+
+def block_coordinates(t: Tiling, expert: Int32, first_column: Int32, block: Any, k: Int32) -> list[Any]:
+    if t.split_gates:
+        column, half = first_column + BLOCK * (block >> 1), block & 1
+        return [column, k, half, expert] if t.layout == "halves" else [0, k, column >> 5, half, expert]
+    column = first_column + BLOCK // 2 * block
+    if t.w_major == "n":
+        return [2 * column, k, expert]
+    return [k, 0, 0, column >> (2 if t.layout == "blocks32" else 3), expert]
+
+
+def slab_address(t: Tiling, slab: Any) -> Int32:
+    return shared(t.stages_start + slab * t.slab_bytes)
+
+
+def _slabs(t: Tiling, offset: Any, span: int, shape: tuple[Any, Any], stride: tuple[Any, Any]) -> cute.Tensor:
+    element = ELEMENTS[t.dtype]
+    start = cute.make_ptr(element, slab_address(t, 0) + offset, cute.AddressSpace.smem, assumed_align=1024)
+    swizzled = cute.recast_ptr(start, cute.make_swizzle(3 if span == 64 else 2, 4, 3))
+    layout = cute.make_layout((*shape, MAX_STAGES * t.slabs), stride=(*stride, t.slab_bytes // 2))
+    return cute.make_tensor(swizzled, layout)
+
+
+def shared_weights(t: Tiling, member: Any) -> cute.Tensor:
+    """(weight rows, K, slab) for one warpgroup of a team."""
+    span, offset = _swizzle_span(t), member * (t.blocks * BLOCK * 128)
+    if t.w_major == "k":
+        return _slabs(t, offset, span, (t.blocks * BLOCK, BLOCK), (BLOCK, 1))
+    return _slabs(t, offset, span, ((span, t.blocks * BLOCK // span), BLOCK), ((1, span * BLOCK), span))
+
+
+def shared_rows(t: Tiling, rows: int) -> cute.Tensor:
+    """(rows, K, slab)."""
+    return _slabs(t, t.tile_n * 128, 64, (rows, BLOCK), (BLOCK, 1))

@@ -1,0 +1,120 @@
+"""The producer walks this block's tiles and fills the ring: one warp with TMA, or four when they gather."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr, select_
+
+from tuner.kernels.grouped.hopper import operands, ptx, ring, scheduler
+from tuner.kernels.grouped.hopper.arguments import Arguments
+from tuner.kernels.grouped.hopper.ring import Tile
+from tuner.kernels.grouped.hopper.tiling import BLOCK, Tiling
+
+
+@cute.jit
+def produce(t: Constexpr[Tiling], a: Arguments, w_map: Any, x_map: Any, warp: Int32) -> None:
+    s = scheduler.plan(t, a)
+    if const_expr(t.cluster_size > 1):
+        cute.arch.cluster_wait()
+    normal, streaming = ptx.l2_policy("evict_normal"), ptx.l2_policy("evict_first")
+    stage, phase = Int32(0), Int32(1)
+    index = s.first
+    while index < s.row_tiles * s.column_tiles:
+        tile, readers = scheduler.locate(t, a, s, index)
+        # Weights that no other tile reads should not push x out of L2.
+        policy = Int64(select_((readers == 1) & (a.hint != 0), streaming, normal))
+        sources = _source_rows(t, a, tile) if const_expr(t.gather) else None
+        for k in cutlass.range(0, a.x.shape[1], t.tile_k, unroll=1):
+            cute.arch.mbarrier_wait(ring.empty(stage), phase)
+            if warp == 0:
+                with cute.arch.elect_one():
+                    if k == 0:
+                        ring.write_note(stage, tile)
+                    _load_boxes(t, a, w_map, x_map, tile, stage, k, policy, normal)
+            if const_expr(t.gather):
+                _gather_rows(t, a, sources, tile.rows, stage, k)
+            stage, phase = ring.advance(stage, phase, a.stages)
+        index += s.step
+    _finish(t, a, stage, phase)
+
+
+@cute.jit
+def _load_boxes(
+    t: Constexpr[Tiling],
+    a: Arguments,
+    w_map: Any,
+    x_map: Any,
+    tile: Tile,
+    stage: Int32,
+    k: Int32,
+    w_policy: Int64,
+    x_policy: Int64,
+) -> None:
+    """Of an operand that the cluster shares, each block loads every other box and sends it to both."""
+    w_sharers, x_sharers = t.cluster
+    rank = cute.arch.block_idx()[0]
+    # The last box may run past the group: rows are independent, and the epilogue masks them.
+    rows = Int32(0) if const_expr(t.gather) else (tile.rows + a.box - 1) & -a.box
+    cute.arch.mbarrier_arrive_and_expect_tx(ring.full(stage), (t.tile_n + rows) * t.tile_k * 2)
+    barrier = Int32(ring.full(stage).toint())
+    for turn in range_constexpr(t.tile_n // BLOCK // w_sharers):
+        block = turn * w_sharers + (rank & (w_sharers - 1))
+        for slab in range_constexpr(t.slabs):
+            target = operands.slab_address(t, stage * t.slabs + slab) + block * (BLOCK * 128)
+            at = operands.block_coordinates(t, tile.expert, tile.first_column, block, k + slab * BLOCK)
+            ptx.tma_load(target, w_map, at, barrier, w_policy, w_sharers > 1)
+    if const_expr(not t.gather):
+        row = (rank & (x_sharers - 1)) * a.box
+        while row < rows:
+            for slab in range_constexpr(t.slabs):
+                target = operands.slab_address(t, stage * t.slabs + slab) + (t.tile_n + row) * 128
+                at_row = [k + slab * BLOCK, tile.first_row + row]
+                ptx.tma_load(target, x_map, at_row, barrier, x_policy, x_sharers > 1)
+            row += x_sharers * a.box
+
+
+@cute.jit
+def _source_rows(t: Constexpr[Tiling], a: Arguments, tile: Tile) -> list[Int32]:
+    """The rows of x that this thread copies from: eight threads share a row, so a pass covers 16."""
+    row = tile.first_row + (cute.arch.thread_idx()[0] >> 3)
+    places = [Int64(min(row + 16 * turn, a.out.shape[0] - 1)) for turn in range(t.tile_m // 16)]
+    # Of a 64-bit index this reads the low word.
+    indices = [ptx.load("global", a.gather.address + place * a.gather.row_bytes, 1) for place in places]
+    return [max(min(index, a.x.shape[0] - 1), 0) for index in indices]
+
+
+@cute.jit
+def _gather_rows(
+    t: Constexpr[Tiling], a: Arguments, sources: Any, rows: Int32, stage: Int32, k: Int32
+) -> None:
+    thread = cute.arch.thread_idx()[0]
+    row, vector = thread >> 3, thread & 7
+    for slab in range_constexpr(t.slabs):
+        # The same swizzle as TMA's: a row's 16-byte vectors are permuted by its number.
+        target = operands.slab_address(t, stage * t.slabs + slab) + (t.tile_n + row) * 128
+        target += (vector ^ (row & 7)) * 16
+        column = k + slab * BLOCK + 8 * vector
+        inside = column < a.x.shape[1]
+        start = Int64(a.x.iterator.toint()) + Int64(select_(inside, 2 * column, 0))
+        for turn in range_constexpr(t.tile_m // 16):
+            if 16 * turn < rows:
+                source = ptx.row_address(start, sources[turn], 2 * a.x.stride[0])
+                ptx.copy_async(target + turn * (16 * 128), source, 16 * Int32(inside))
+    cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(stage))
+
+
+@cute.jit
+def _finish(t: Constexpr[Tiling], a: Arguments, stage: Int32, phase: Int32) -> None:
+    """Tell the consumers that the tiles have run out."""
+    end = Tile(Int32(0), scheduler.group_end(a, a.offsets.shape[0]), Int32(-1), Int32(0))
+    cute.arch.mbarrier_wait(ring.empty(stage), phase)
+    if cute.arch.thread_idx()[0] == 0:
+        ring.write_note(stage, end)
+        cute.arch.mbarrier_arrive(ring.full(stage))
+    if const_expr(t.gather):
+        cute.arch.mbarrier_arrive(ring.full(stage))
+    if const_expr(t.gather or t.cluster_size > 1):
+        # Stay until the ring has drained: our copies, and the other block's releases, need us alive.
+        for _ in cutlass.range(a.stages - 1, unroll=1):
+            stage, phase = ring.advance(stage, phase, a.stages)
+            cute.arch.mbarrier_wait(ring.empty(stage), phase)

@@ -1,0 +1,63 @@
+"""The ring of stages between the producer and the consumers.
+
+A tile's first stage carries a note of which tile it is, so only the producer runs the scheduler.
+"""
+
+from typing import Any, NamedTuple
+
+from cutlass import Constexpr, Int32, Int64, Uint8, const_expr, cute, select_
+
+from tuner.kernels.grouped.hopper import ptx, tiling
+from tuner.kernels.grouped.hopper.tiling import Tiling
+
+
+class Tile(NamedTuple):
+    expert: Int32
+    first_row: Int32
+    rows: Int32
+    """Negative when the tiles have run out; `first_row` is then the first row of no group."""
+    first_column: Int32
+
+
+def shared(offset: Any) -> Int32:
+    """The address of a byte of shared memory."""
+    return Int32(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint()) + offset
+
+
+def full(stage: Any) -> cute.Pointer:
+    return cute.make_ptr(Int64, shared(tiling.FULL_BARRIERS + 8 * stage), cute.AddressSpace.smem)
+
+
+def empty(stage: Any) -> cute.Pointer:
+    return cute.make_ptr(Int64, shared(tiling.EMPTY_BARRIERS + 8 * stage), cute.AddressSpace.smem)
+
+
+def advance(stage: Int32, phase: Int32, stages: Int32) -> tuple[Int32, Int32]:
+    wraps = stage + 1 == stages
+    return Int32(select_(wraps, 0, stage + 1)), phase ^ Int32(wraps)
+
+
+def write_note(stage: Int32, tile: Tile) -> None:
+    ptx.store("shared", shared(tiling.TILE_NOTES + 16 * stage), tile)
+
+
+def read_note(stage: Int32) -> Tile:
+    expert, first_row, rows, first_column = ptx.load("shared", shared(tiling.TILE_NOTES + 16 * stage), 4)
+    return Tile(expert, first_row, cute.arch.make_warp_uniform(rows), first_column)
+
+
+@cute.jit
+def initialise(t: Constexpr[Tiling]) -> None:
+    thread = cute.arch.thread_idx()[0]
+    if thread < tiling.MAX_STAGES:
+        cute.arch.mbarrier_init(full(thread), 1 + 128 * t.gather)
+        # A multicast overwrites the stage in both blocks, so the consumer warps of both must let go of it.
+        cute.arch.mbarrier_init(empty(thread), 4 * t.team * t.cluster_size)
+        cute.arch.mbarrier_init_fence()
+
+
+@cute.jit
+def release(t: Constexpr[Tiling], stage: Int32, really: Any) -> None:
+    lane = cute.arch.lane_idx()
+    if really & (lane < t.cluster_size):
+        cute.arch.mbarrier_arrive(empty(stage), lane if const_expr(t.cluster_size > 1) else None)
