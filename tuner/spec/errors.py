@@ -11,3 +11,7 @@ class InputError(TunerError, ValueError):
 
 class UnknownOperatorError(InputError):
     """A name that no operator has."""
+
+
+class StorageError(TunerError):
+    """A database, service or file that cannot be read or written."""

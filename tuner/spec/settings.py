@@ -3,10 +3,58 @@
 import os
 from pathlib import Path
 
+from tuner.spec.errors import InputError
+
+_APP = "cutedsl-tuner"
+MAX_REVISION = 2**31 - 1
+
 
 def cache_dir() -> Path:
-    if given := os.environ.get("TUNER_CACHE_DIR"):
+    if given := _given("TUNER_CACHE_DIR"):
         return Path(given).expanduser()
     import platformdirs
 
-    return platformdirs.user_cache_path("cutedsl-tuner")
+    return platformdirs.user_cache_path(_APP)
+
+
+def database_url() -> str:
+    if given := _given("TUNER_DB"):
+        return given
+    import platformdirs
+
+    return str(platformdirs.user_data_path(_APP) / "tuner.db")
+
+
+def source_url() -> str | None:
+    """Where the runtime reads winners, if not from the database: a service or an exported file."""
+    return _given("TUNER_URL")
+
+
+def token() -> str | None:
+    return _token("TUNER_TOKEN")
+
+
+def publish_token() -> str | None:
+    return _token("TUNER_PUBLISH_TOKEN")
+
+
+def pinned_revision() -> int | None:
+    given = _given("TUNER_REVISION")
+    if given is None:
+        return None
+    if not (given.isdecimal() and len(given) < 11 and int(given) <= MAX_REVISION):
+        raise InputError(
+            f"TUNER_REVISION={given!r:.40} is not a revision: give a number from `tuner history`"
+        )
+    return int(given)
+
+
+def _token(name: str) -> str | None:
+    given = _given(name)
+    if given and not (given.isascii() and given.isprintable()):
+        raise InputError(f"{name} cannot travel in a header: use printable ASCII characters only")
+    return given
+
+
+def _given(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None

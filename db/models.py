@@ -1,0 +1,108 @@
+"""The tables. Their names have a prefix, so that they can share a database with an application's own.
+
+JSON is kept as canonical text, which compares and indexes alike on every database. Times of day are
+seconds since 1970.
+"""
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+    text,
+)
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "uq": "uq_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_name)s",
+    }
+)
+KEY_COLUMNS = ("op", "version", "arch", "gpu", "exact", "ranges")
+_KEY_ORDER = ("op", "version", "exact", "arch", "ranges", "gpu")
+_Id = BigInteger().with_variant(Integer, "sqlite")
+_STANDING = text("replaced_in IS NULL")
+
+
+def _key_columns() -> list[Column]:
+    """`exact` and `ranges` are the two halves of a bucket; neighbours have the same `exact`."""
+    return [Column(name, Integer if name == "version" else Text, nullable=False) for name in KEY_COLUMNS]
+
+
+keys = Table(
+    "tuner_keys",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    *_key_columns(),
+    UniqueConstraint(*_KEY_ORDER),
+    Index(None, "arch", "gpu"),
+)
+
+trials = Table(
+    "tuner_trials",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    Column("key_id", ForeignKey(keys.c.id), nullable=False),
+    Column("uid", Text, nullable=False),  # Travels with the trial, so that no database takes it twice.
+    Column("measured_at", Double, nullable=False),
+    Column("config", Text, nullable=False),
+    Column("problem", Text, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("source_hash", Text, nullable=False),
+    Column("toolchain", Text, nullable=False),
+    Column("time_us", Double),
+    Column("error", Text),
+    UniqueConstraint("key_id", "uid"),
+)
+
+revisions = Table(
+    "tuner_revisions",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("created_at", Double, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("note", Text, nullable=False),
+)
+
+# A row stands from `revision` until `replaced_in`, the one column that is ever updated.
+winners = Table(
+    "tuner_winners",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    Column("key_id", ForeignKey(keys.c.id), nullable=False),
+    Column("revision", ForeignKey(revisions.c.id), nullable=False, index=True),
+    Column("replaced_in", ForeignKey(revisions.c.id), index=True),
+    Column("measured_at", Double, nullable=False),
+    Column("config", Text, nullable=False),
+    Column("source_hash", Text, nullable=False),
+    Column("toolchain", Text, nullable=False),
+    Column("time_us", Double, nullable=False),
+    Column("heuristic_us", Double),
+    Column("floor_us", Double),
+    Column("final", Text, nullable=False),
+    UniqueConstraint("key_id", "revision"),
+    Index(
+        "ix_tuner_winners_standing", "key_id", unique=True, sqlite_where=_STANDING, postgresql_where=_STANDING
+    ),
+)
+
+# Clients fill this table, so it is bounded, and does not grow `keys`.
+misses = Table(
+    "tuner_misses",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    *_key_columns(),
+    Column("problem", Text, nullable=False),
+    Column("calls", BigInteger, nullable=False),
+    Column("time_us", Double, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    UniqueConstraint(*_KEY_ORDER),
+)

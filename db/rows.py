@@ -1,0 +1,109 @@
+"""Converts between records and table rows, and finds the row of a key."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+from uuid import uuid4
+
+from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, insert, select
+
+from tuner.db.models import KEY_COLUMNS, keys
+from tuner.spec.config import config_key
+from tuner.spec.keys import canonical, exact_text, ranges_text, read_key
+from tuner.spec.records import Final, Finalist, Key, Outcome, Provenance, Trial, Winner
+
+Row = Mapping[Any, Any]
+MAX_ERROR_CHARS = 20_000
+KEY = [keys.c[name] for name in KEY_COLUMNS]
+
+
+def key_row(key: Key) -> dict[str, Any]:
+    values = (key.op, key.version, key.arch, key.gpu, exact_text(key.bucket), ranges_text(key.bucket))
+    return dict(zip(KEY_COLUMNS, values, strict=True))
+
+
+def key_of(row: Row) -> Key:
+    return read_key(*(row[name] for name in KEY_COLUMNS))
+
+
+def is_key(key: Key, table: Table = keys) -> ColumnElement[bool]:
+    return and_(*(table.c[name] == value for name, value in key_row(key).items()))
+
+
+def matching(table: Table = keys, /, **wanted: object) -> list[ColumnElement[bool]]:
+    """A condition for each column that is not None."""
+    return [table.c[name] == value for name, value in wanted.items() if value is not None]
+
+
+_FIND_KEY = select(keys.c.id).where(*(column == bindparam(column.name) for column in KEY))
+_ADD_KEY = insert(keys).returning(keys.c.id)
+
+
+def key_id(connection: Connection, key: Key) -> int:
+    """The id of the key's row, which is added if it is new. Only in a writing transaction."""
+    row = key_row(key)
+    return connection.scalar(_FIND_KEY, row) or connection.execute(_ADD_KEY, row).scalar_one()
+
+
+def trial_row(trial: Trial) -> dict[str, Any]:
+    return {
+        "uid": uuid4().hex,
+        "measured_at": time.time(),
+        "config": config_key(trial.config),
+        "problem": canonical(dict(trial.problem)),
+        "outcome": trial.outcome.value,
+        **vars(trial.provenance),
+        "time_us": trial.time_us,
+        "error": trial.error and storable(trial.error),
+    }
+
+
+def trial_of(row: Row) -> Trial:
+    return Trial(
+        json.loads(row["config"]),
+        json.loads(row["problem"]),
+        Outcome(row["outcome"]),
+        provenance_of(row),
+        row["time_us"],
+        row["error"],
+        row["id"],
+    )
+
+
+def winner_row(winner: Winner) -> dict[str, Any]:
+    return {
+        "measured_at": time.time(),
+        "config": config_key(winner.config),
+        **vars(winner.provenance),
+        "time_us": winner.time_us,
+        "heuristic_us": winner.heuristic_us,
+        "floor_us": winner.floor_us,
+        "final": canonical(asdict(winner.final)),
+    }
+
+
+def winner_of(row: Row) -> Winner:
+    final = json.loads(row["final"])
+    return Winner(
+        key_of(row),
+        json.loads(row["config"]),
+        provenance_of(row),
+        row["time_us"],
+        row["heuristic_us"],
+        row["floor_us"],
+        Final(final["points"], [Finalist(**finalist) for finalist in final["finalists"]]),
+        row["revision"],
+    )
+
+
+def provenance_of(row: Row) -> Provenance:
+    return Provenance(row["source_hash"], row["toolchain"])
+
+
+def storable(error: str) -> str:
+    """A compiler's output as text that every database takes, keeping both ends of a long one."""
+    error = error.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+    half = MAX_ERROR_CHARS // 2 - 2
+    return error if len(error) <= MAX_ERROR_CHARS else f"{error[:half]}\n…\n{error[-half:]}"
