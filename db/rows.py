@@ -93,7 +93,7 @@ def winner_of(row: Row) -> Winner:
         row["time_us"],
         row["heuristic_us"],
         row["floor_us"],
-        Final(final["points"], [Finalist(**finalist) for finalist in final["finalists"]]),
+        Final(**{**final, "finalists": [Finalist(**finalist) for finalist in final["finalists"]]}),
         row["revision"],
     )
 
