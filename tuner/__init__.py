@@ -10,6 +10,7 @@ _HOMES = {
     "TunerError": "tuner.spec.errors",
     "Work": "tuner.spec.device",
     "grid": "tuner.spec.config",
+    "sweep": "tuner.search.sweep",
 }
 __all__ = sorted(_HOMES)
 

@@ -1,9 +1,18 @@
 """The ways in which a measurement goes wrong."""
 
+import errno
+import signal
+import traceback
 from dataclasses import dataclass
+from typing import Literal
 
-from tuner.spec.errors import TunerError
+from tuner.spec.errors import StorageError, TunerError
+from tuner.spec.problem import Problem
 from tuner.spec.records import Outcome
+
+
+class BuildError(TunerError):
+    """A config could not be made into a launch."""
 
 
 class WrongResultError(TunerError):
@@ -23,7 +32,7 @@ class Blame:
     """The candidate that a worker is running, by its position in the request, and on which problem."""
 
     index: int
-    problem: dict[str, object]
+    problem: Problem
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,34 @@ class Failure:
 
     outcome: Outcome
     error: str
+    """One line that names the cause, and then the details."""
     blame: Blame | None = None
-    busy: bool = False
-    """The device was at fault, and not the code."""
+    fault: Literal["code", "device", "disk"] = "code"
+    """Only a fault of the code says anything about a config."""
+
+    @classmethod
+    def of_exception(cls, error: BaseException, blame: Blame | None) -> "Failure":
+        if isinstance(error, DeviceBusyError):
+            return cls(Outcome.CRASH, str(error), fault="device")
+        if isinstance(error, WrongResultError):
+            return cls(Outcome.WRONG_RESULT, str(error), blame)
+        outcome = Outcome.CRASH
+        if isinstance(error, BuildError) and error.__cause__:
+            outcome, error = Outcome.COMPILE_ERROR, error.__cause__
+        if isinstance(error, StorageError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
+            return cls(outcome, str(error), fault="disk")
+        summary = f"{type(error).__name__}: {headline(str(error))}"
+        if isinstance(error, MemoryError) or "out of memory" in summary or "allocate memory" in summary:
+            outcome = Outcome.OUT_OF_MEMORY
+        return cls(outcome, f"{summary}\n{''.join(traceback.format_exception(error))}", blame)
+
+    @classmethod
+    def of_exit(cls, code: int, output: str, blame: Blame | None) -> "Failure":
+        if code == -signal.SIGKILL:  # The signal with which the system reclaims memory.
+            return cls(Outcome.OUT_OF_MEMORY, f"the system killed the worker\n{output}", blame)
+        how = f"exit status {code}" if code >= 0 else signal.strsignal(-code)
+        return cls(Outcome.CRASH, f"the worker died: {how}\n{output}", blame)
+
+
+def headline(error: str) -> str:
+    return error.strip().partition("\n")[0][:300]

@@ -1,6 +1,7 @@
 """Fingerprints of an operator's source and of the toolchain, taken without importing either."""
 
 import hashlib
+import inspect
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
@@ -17,7 +18,8 @@ def provenance(op: Operator) -> Provenance:
 
 
 def source_hash(op: Operator) -> str:
-    return _hash_modules(op.sources or (type(op).__module__,))
+    """Covers the operator's sources but for its methods that list and rank, which change no config's time."""
+    return _hash_modules(op.sources or (type(op).__module__,), type(op))
 
 
 @cache
@@ -29,11 +31,15 @@ def version(distribution: str) -> str:
 
 
 @cache
-def _hash_modules(modules: tuple[str, ...]) -> str:
+def _hash_modules(modules: tuple[str, ...], kind: type[Operator]) -> str:
     digest = hashlib.sha256()
     for module in modules:
         for path in _files(module):
-            digest.update(path.read_bytes())
+            text = path.read_bytes().replace(b"\r\n", b"\n")
+            for method in (kind.configs, kind.cost, kind.workload):
+                if inspect.isfunction(method) and method.__code__.co_filename == str(path):
+                    text = text.replace(inspect.getsource(method).encode(), b"")
+            digest.update(text)
     return digest.hexdigest()[:16]
 
 

@@ -1,0 +1,127 @@
+"""The commands that measure: sweep, retry and bench."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli.output import Db, Json, print_json, say
+from tuner.cli.timings import fields_text, print_bench, print_bench_csv, print_sweep, sweep_progress
+from tuner.spec.errors import InputError, TunerError
+
+app = typer.Typer()
+
+Op = Annotated[str | None, typer.Option("--op", help="A registered name, or package.module:object.")]
+Shapes = Annotated[list[str] | None, typer.Option("--shape", help="Like rows=4096,k=2048. May be repeated.")]
+Workload = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML, JSON or CSV list of problems.")]
+Where = Annotated[str | None, typer.Option("--device", help="cpu or cuda:N. [default: idle GPUs, else cpu]")]
+Timeout = Annotated[str, typer.Option(help="How long one candidate may run. A compile gets twice as long.")]
+
+
+@app.command()
+def sweep(
+    op: Op = None,
+    shapes: Shapes = None,
+    workload: Workload = None,
+    misses: Annotated[
+        bool, typer.Option("--misses", help="Tune the shapes that dispatch has noted.")
+    ] = False,
+    stale: Annotated[bool, typer.Option("--stale", help="Verify and time stale winners again.")] = False,
+    trials: Annotated[int | None, typer.Option(help="Trials for each bucket, earlier ones included.")] = None,
+    budget: Annotated[str | None, typer.Option(help="Time for all buckets together, like 60s.")] = None,
+    sampler: Annotated[str, typer.Option(help="auto, tpe, random, or grid for every config.")] = "auto",
+    timeout: Timeout = "60s",
+    seed: Annotated[int, typer.Option(help="Seeds the sampler.")] = 0,
+    device: Where = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Search, compile, verify and time configs, and store the winners."""
+    if ray is None:
+        _start_workers_early()
+    from tuner.search import sweep as engine
+
+    with sweep_progress() as progress:
+        report = engine.sweep(
+            op,
+            shapes or (),
+            workload=workload,
+            misses=misses,
+            stale=stale,
+            trials=trials,
+            budget=budget,
+            sampler=sampler,
+            timeout=timeout,
+            seed=seed,
+            device=device,
+            ray=ray,
+            db=db,
+            progress=progress,
+        )
+    if as_json:
+        print_json(report.to_json())
+    elif report.results:
+        print_sweep(report)
+    else:
+        say(f"Nothing to do: there are no {'stale winners' if stale else 'noted misses'} for this device.")
+    if not report.ok:
+        causes = [
+            result.error or "the budget ran out first" for result in report.results if not result.winner
+        ]
+        raise TunerError(
+            f"no winner for {len(causes)} of {len(report.results)} buckets: {max(causes, key=causes.count)}"
+        )
+
+
+@app.command()
+def retry(
+    trial: Annotated[int, typer.Argument(help="The trial's id, as `tuner show` prints it.")],
+    op: Op = None,
+    timeout: Timeout = "60s",
+    device: Where = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Run one stored trial again by itself, and print its time or its whole error."""
+    from tuner.search import retry as engine
+
+    new = engine.retry(trial, op, timeout=timeout, device=device, db=db)
+    if as_json:
+        print_json(asdict(new))
+    elif new.error is None:
+        say(f"Trial {new.id} passed in {new.time_us:.1f} µs: {fields_text(new.config)}")
+    if new.error is not None:
+        raise TunerError(f"trial {new.id} ended in {new.outcome.value}: {new.error}")
+
+
+@app.command()
+def bench(
+    op: Op = None,
+    shapes: Shapes = None,
+    workload: Workload = None,
+    timeout: Timeout = "60s",
+    device: Where = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Verify and time the tuned choice, the heuristic and stock PyTorch. Nothing is stored."""
+    if as_csv and as_json:
+        raise InputError("--csv and --json are two forms of one report: choose one")
+    _start_workers_early()
+    from tuner.search import bench as engine
+
+    rows = engine.bench(op, shapes or (), workload=workload, timeout=timeout, device=device)
+    if as_json:
+        print_json([asdict(row) for row in rows])
+    else:
+        (print_bench_csv if as_csv else print_bench)(rows)
+    if failed := [row for row in rows if row.error and row.contender != engine.BASELINE]:
+        raise TunerError(f"the {failed[0].contender} config of {failed[0].op} failed: {failed[0].error}")
+
+
+def _start_workers_early() -> None:
+    from tuner.measure import forkserver
+
+    forkserver.server()

@@ -1,0 +1,165 @@
+"""How sweeps and benchmarks are shown."""
+
+from __future__ import annotations
+
+import csv
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tuner.cli.output import print_table, printable, say
+
+if TYPE_CHECKING:
+    from tuner.search.bench import Row
+    from tuner.search.sweep import Report
+    from tuner.spec.device import Device
+
+
+@contextmanager
+def sweep_progress() -> Iterator[Callable[[object], None]]:
+    """A bar on standard error, which leaves standard output to the report."""
+    from rich import progress
+    from rich.console import Console
+
+    from tuner.search.jobs import Measured, Result
+    from tuner.search.sweep import Plan
+
+    console = Console(stderr=True, markup=False, highlight=False)
+    counts = {"trials": 0, "failed": 0}
+    bar = progress.Progress(
+        progress.SpinnerColumn(),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("buckets, {task.fields[trials]} trials, {task.fields[failed]} failed"),
+        progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("", total=None, trials=0, failed=0)
+
+    def show(event: object) -> None:
+        if isinstance(event, Plan):
+            bar.update(task, total=event.buckets)
+            console.print(printable(_announcement(event.devices, event.buckets)), soft_wrap=True)
+        elif isinstance(event, Measured):
+            counts["trials"] += 1
+            counts["failed"] += event.trial.time_us is None
+            bar.update(task, trials=counts["trials"], failed=counts["failed"])
+        elif isinstance(event, Result):
+            bar.advance(task)
+
+    try:
+        with bar:
+            yield show
+    except KeyboardInterrupt:
+        print(
+            f"tuner: interrupted with {counts['trials']} new trials kept: the same command resumes",
+            file=sys.stderr,
+        )
+        raise
+
+
+def _announcement(devices: Sequence[Device], buckets: int) -> str:
+    models = ", ".join(f"{devices.count(one)} × {one.name}" for one in dict.fromkeys(devices))
+    if devices[0].is_cpu:
+        models = (
+            f"the CPU ({models}) and no GPU: portable PyTorch configs only, stored under architecture cpu"
+        )
+    return f"Tuning {buckets} bucket{'s' * (buckets != 1)} on {models}."
+
+
+def print_sweep(report: Report) -> None:
+    labels = _labels([{"op": r.key.op, "gpu": r.key.gpu, **r.key.bucket.to_json()} for r in report.results])
+    rows = []
+    for label, result in zip(labels, report.results, strict=True):
+        won = result.to_json()
+        trials = f"{result.trials} ({result.failures} failed)" if result.failures else result.trials
+        gain, over_floor = (
+            _ratio(won["heuristic_us"], won["time_us"]),
+            _ratio(won["time_us"], won["floor_us"]),
+        )
+        rows.append(
+            [
+                label,
+                fields_text(won["config"]),
+                _number(won["time_us"]),
+                gain,
+                over_floor,
+                trials,
+                result.status,
+            ]
+        )
+    print_table(
+        ["bucket", "winner", "time, µs", "gain over heuristic", "over floor", "trials", "status"], rows
+    )
+    usage = report.usage
+    parts = {"start-up": report.startup_seconds, **usage.device_seconds}
+    spent = ", ".join(f"{name} {seconds:.1f}" for name, seconds in parts.items() if seconds >= 0.05)
+    say(f"Took {report.seconds:.1f} s: {spent}.")
+    if usage.compiled:
+        say(f"Meanwhile {usage.compiled} kernels compiled, in {usage.compile_seconds:.1f} s of CPU time.")
+
+
+def print_bench(rows: Sequence[Row]) -> None:
+    labels = _labels([{"op": row.op, "gpu": row.gpu, **row.problem} for row in rows])
+    print_table(
+        ["problem", "contender", "time, µs", "TFLOP/s", "GB/s", "over floor", "config"],
+        (
+            [
+                label,
+                row.contender,
+                *map(_number, (row.time_us, row.tflop_per_s, row.gb_per_s)),
+                _ratio(row.time_us, row.floor_us),
+                row.error or fields_text(row.config),
+            ]
+            for label, row in zip(labels, rows, strict=True)
+        ),
+    )
+
+
+def print_bench_csv(rows: Sequence[Row]) -> None:
+    def cell(value: object) -> object:
+        if isinstance(value, dict):
+            return json.dumps(value)
+        if isinstance(value, str):  # A spreadsheet would run text that starts like a formula.
+            return "'" * value.startswith(tuple("=+-@\t")) + printable(value)
+        return value
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    fields = list(dict.fromkeys(name for row in rows for name in row.problem))
+    columns = [name for name in vars(rows[0]) if name != "problem"]
+    writer.writerow([*columns[:2], *map(cell, fields), *columns[2:]])
+    for row in rows:
+        values = [getattr(row, name) for name in columns]
+        writer.writerow(map(cell, [*values[:2], *map(row.problem.get, fields), *values[2:]]))
+
+
+def _labels(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Print the fields that all rows share, once, and return the rest of each row."""
+    shared = {
+        name: value
+        for name, value in rows[0].items()
+        if all(row.get(name) == value for row in rows) and not isinstance(value, list)
+    }
+    say(fields_text(shared) or "")
+    rest = [{name: value for name, value in row.items() if name not in shared} for row in rows]
+    ranges = [{k: f"{v[0]}..{v[1]}" if isinstance(v, list) else v for k, v in row.items()} for row in rest]
+    return [fields_text(row) or "-" for row in ranges]
+
+
+def fields_text(fields: Mapping[str, Any] | None) -> str | None:
+    return (
+        " ".join(f"{name}={value}".replace(", ", ",") for name, value in fields.items()) if fields else None
+    )
+
+
+def _number(value: float | None) -> str | None:
+    return None if value is None else f"{value:.1f}"
+
+
+def _ratio(one: float | None, other: float | None) -> str | None:
+    return f"{one / other:.2f}×" if one and other else None

@@ -1,0 +1,145 @@
+"""A process that imports the heavy libraries once, forks workers from itself, and outlives none of them.
+
+The standard library's fork server runs the caller's main script again in each child, and leaves a hung
+child behind when its parent is killed. This one ends every worker as soon as its owner's socket closes.
+"""
+
+import atexit
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from multiprocessing.connection import Connection
+
+from tuner.spec.errors import TunerError
+
+# None of these starts CUDA, which a forked child could not use again.
+_PRELOAD = ("tuner.measure.tasks", "cutlass.cute", "cutlass.pipeline", "cutlass.utils", "tvm_ffi")
+_FORK = 0
+_lock = threading.Lock()
+
+
+class ForkServer:
+    """Creating one returns at once, while it imports. A request is `_FORK`, or a worker to end."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        code = (
+            f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve({theirs.fileno()})"
+        )
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", code, *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the owner to handle.
+            )
+        self._used = False
+        self._unanswered = 0
+        atexit.register(self.close)
+
+    def fork(self, channel: int, log: int) -> int:
+        """Start a worker that talks on the descriptor `channel` and prints to `log`. Returns its id."""
+        pid = self._request(_FORK, [channel, log])
+        self._used = True
+        return pid
+
+    def end(self, pid: int) -> int:
+        """Kill a worker and whatever it started. Returns its exit code, which is negative for a signal."""
+        return self._request(pid, [])
+
+    def close(self) -> None:
+        self._socket.close()
+        if not self._used:
+            self.process.kill()
+        self.process.wait()
+
+    def _request(self, number: int, descriptors: list[int]) -> int:
+        with _lock, suppress(OSError):
+            socket.send_fds(self._socket, [_encode(number)], descriptors)
+            self._unanswered += 1
+            while answer := self._socket.recv(8, socket.MSG_WAITALL):
+                self._unanswered -= 1
+                if not self._unanswered:  # Any before it answer requests that Ctrl-C broke off.
+                    return _decode(answer)
+        raise TunerError("the process that starts workers has died: see its output above, and run this again")
+
+
+def server() -> ForkServer:
+    """This process's fork server. Call this early, to let its imports overlap other work."""
+    with _lock:
+        if _server(os.getpid()).process.poll() is not None:
+            _server.cache_clear()
+        return _server(os.getpid())
+
+
+@cache
+def _server(owner: int) -> ForkServer:
+    return ForkServer()
+
+
+def serve(descriptor: int) -> None:
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Lets an import ask for GPUs without starting CUDA.
+    # On a shared CPU, OpenMP's long spin waits make each small operation cost a whole time slice.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    for module in _PRELOAD:
+        with suppress(ImportError):
+            import_module(module)
+    control = socket.socket(fileno=descriptor)
+    workers: set[int] = set()
+    try:
+        while True:
+            request, descriptors, _, _ = socket.recv_fds(control, 8, 2)
+            if not request:
+                break
+            if (pid := _decode(request)) == _FORK:
+                workers.add(answer := _fork(control, *descriptors))
+            else:
+                workers.remove(pid)
+                _kill(pid)
+                answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            control.sendall(_encode(answer))
+    except ConnectionError:
+        pass
+    finally:
+        for pid in workers:
+            _kill(pid)
+        for pid in workers:
+            os.waitpid(pid, 0)
+    os._exit(0)  # Unloading the libraries would take half a second.
+
+
+def _fork(control: socket.socket, channel: int, log: int) -> int:
+    if pid := os.fork():
+        with suppress(OSError):
+            os.setpgid(pid, pid)
+        os.close(channel)
+        os.close(log)
+        return pid
+    try:
+        control.close()
+        os.set_inheritable(channel, False)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        import_module("tuner.measure.child").serve(Connection(channel))
+    finally:
+        os._exit(1)
+
+
+def _kill(pid: int) -> None:
+    with suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _encode(number: int) -> bytes:
+    return number.to_bytes(8, signed=True)
+
+
+def _decode(data: bytes) -> int:
+    return int.from_bytes(data, signed=True)

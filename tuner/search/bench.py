@@ -1,0 +1,107 @@
+"""Verifies and times what dispatch would run, beside the heuristic's choice and stock PyTorch."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import tuner
+from tuner.measure.compiler import Binary, CompilePool
+from tuner.measure.failures import Failure, headline
+from tuner.measure.protocol import DEFAULT_TIMEOUT_S, TASKS, Subject
+from tuner.search.jobs import read_seconds
+from tuner.search.machine import Machine
+from tuner.search.scheduler import Lane
+from tuner.search.workload import Shape, asked_targets, default_targets, load_operator
+from tuner.spec.config import Config, to_json
+from tuner.spec.errors import InputError, TunerError
+from tuner.spec.operator import Operator
+
+BASELINE = "torch"
+_ROUNDS = 25
+
+
+@dataclass(frozen=True)
+class Row:
+    op: str
+    gpu: str
+    problem: dict[str, Any]
+    contender: str
+    """The source of dispatch's choice (`tuned` or `nearest`), `heuristic`, or `torch`."""
+    config: dict[str, Any] | None
+    time_us: float | None = None
+    tflop_per_s: float | None = None
+    gb_per_s: float | None = None
+    floor_us: float | None = None
+    error: str | None = None
+
+
+def bench(
+    op: str | Operator | None = None,
+    shapes: Shape | Iterable[Shape] = (),
+    *,
+    workload: str | os.PathLike[str] | None = None,
+    timeout: float | str = DEFAULT_TIMEOUT_S,
+    device: str | None = None,
+) -> list[Row]:
+    """One row for each contender on each problem. Nothing is stored."""
+    operator, seconds = None if op is None else load_operator(op), read_seconds("the timeout", timeout)
+    targets = asked_targets(operator, shapes, workload)
+    if not (operator or targets):
+        raise InputError("nothing is named: give --op or --workload")
+    with Machine(device) as machine, CompilePool(2 * seconds) as pool:
+        lane = machine.lanes[0]
+        if operator and not targets:
+            targets = default_targets(operator, lane.device)
+        plans = [(Subject(*target, lane.where, seconds), _contenders(*target, lane)) for target in targets]
+        binaries = [
+            {
+                name: Binary.of(subject.op, c, subject.problem, lane.device)
+                for name, c in configs.items()
+                if c is not None
+            }
+            for subject, configs in plans
+        ]
+        for needed in binaries:
+            for binary in needed.values():
+                pool.request(binary)
+        failures = [
+            {name: f for name, one in needed.items() if (f := pool.finish(one))} for needed in binaries
+        ]
+        return [
+            row for plan, failed in zip(plans, failures, strict=True) for row in _compare(lane, *plan, failed)
+        ]
+
+
+def _contenders(op: Operator, problem: Mapping[str, Any], lane: Lane) -> dict[str, Config | None]:
+    choice = tuner.lookup(op.name, arch=lane.device.arch, gpu=lane.device.name, **problem)
+    configs = {choice.source: choice.config, "heuristic": op.ranked(op.bucket(problem), lane.device)[0]}
+    return configs if type(op).baseline is Operator.baseline else {**configs, BASELINE: None}
+
+
+def _compare(
+    lane: Lane, subject: Subject, configs: Mapping[str, Config | None], failures: dict[str, Failure]
+) -> list[Row]:
+    figures: dict[str, dict[str, Any]] = {}
+    while not figures and (names := [name for name in configs if name not in failures]):
+        answer = lane.worker.call(f"{TASKS}:compare", subject, [configs[name] for name in names], _ROUNDS)
+        if isinstance(answer, Failure):
+            if not answer.blame:
+                raise TunerError(answer.error)
+            failures[names[answer.blame.index]] = answer
+            continue
+        for name, (samples,) in zip(names, answer.samples, strict=True):
+            time_us, work = median(samples), answer.work
+            figures[name] = {
+                "time_us": time_us,
+                "tflop_per_s": work and work.flops / time_us / 1e6,
+                "gb_per_s": work and work.bytes / time_us / 1e3,
+                "floor_us": work and lane.device.floor_us(work),
+            }
+    for name, failure in failures.items():
+        figures[name] = {"error": f"{failure.outcome.value}: {headline(failure.error)}"}
+    shared = (subject.op.name, lane.device.name, dict(subject.problem))
+    return [
+        Row(*shared, name, None if c is None else to_json(c), **figures[name]) for name, c in configs.items()
+    ]

@@ -1,0 +1,147 @@
+"""What goes into the tuning of a bucket and what comes out, as plain data that can cross machines."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from tuner.measure.failures import Failure, headline
+from tuner.measure.protocol import DEFAULT_TIMEOUT_S
+from tuner.spec.config import Config, to_json
+from tuner.spec.device import Device
+from tuner.spec.errors import InputError
+from tuner.spec.keys import key_to_json
+from tuner.spec.operator import Operator
+from tuner.spec.problem import Problem
+from tuner.spec.records import Key, Outcome, Provenance, Trial, Winner
+
+_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+@dataclass(frozen=True)
+class Options:
+    sampler: str = "auto"
+    trials: int | None = None
+    """For each bucket, earlier ones included. None leaves it to the sampler."""
+    budget: float | None = None
+    """Seconds for all buckets together."""
+    timeout: float = DEFAULT_TIMEOUT_S
+    seed: int = 0
+    leaders_only: bool = False
+    """Time only the leading configs of a stale winner's final."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One bucket on one model of device, with all that the database knows of it."""
+
+    op: Operator
+    problem: Problem
+    device: Device
+    trials: Sequence[Trial] = ()
+    standing: Winner | None = None
+    related: Sequence[Sequence[Trial]] = ()
+    """The trials of other buckets and devices, the most alike first."""
+
+    @property
+    def key(self) -> Key:
+        return key_for(self.op, self.problem, self.device)
+
+
+class Status(StrEnum):
+    TUNED = "tuned"
+    """A new config stands."""
+    CONFIRMED = "confirmed"
+    """The standing winner held its place in a new final."""
+    UNCHANGED = "unchanged"
+    """There was nothing to measure."""
+    OUT_OF_TIME = "out of time"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a bucket's tuning ended."""
+
+    key: Key
+    problem: Problem
+    status: Status
+    winner: Winner | None = None
+    trials: int = 0
+    """Those that this sweep ran."""
+    failures: int = 0
+    error: str | None = None
+    disproved: bool = False
+    """Whether the winner that stood before has failed, with no config to replace it."""
+
+    def to_json(self) -> dict[str, Any]:
+        winner = self.winner
+        return {
+            **key_to_json(self.key),
+            "problem": dict(self.problem),
+            "status": self.status.value,
+            **{
+                name: getattr(winner, name, None)
+                for name in ("config", "time_us", "heuristic_us", "floor_us", "revision")
+            },
+            "trials": self.trials,
+            "failures": self.failures,
+            "error": self.error,
+        }
+
+
+@dataclass(frozen=True)
+class Measured:
+    key: Key
+    trial: Trial
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Where the time went."""
+
+    device_seconds: dict[str, float] = field(default_factory=dict)
+    """By activity, summed over the devices."""
+    compile_seconds: float = 0.0
+    """Summed over the compiling processes, which run beside the devices."""
+    compiled: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        ours, theirs = self.device_seconds, other.device_seconds
+        return Usage(
+            {name: ours.get(name, 0) + theirs.get(name, 0) for name in {**ours, **theirs}},
+            self.compile_seconds + other.compile_seconds,
+            self.compiled + other.compiled,
+        )
+
+
+Event = Measured | Result | Usage
+
+
+def key_for(op: Operator, problem: Problem, device: Device) -> Key:
+    return Key(op.name, op.version, device.arch, device.name, op.bucket(problem))
+
+
+def trial_of(config: Config, problem: Problem, provenance: Provenance, outcome: float | Failure) -> Trial:
+    """The record of a time, or of a failure at whichever problem of the bucket it struck."""
+    if not isinstance(outcome, Failure):
+        return Trial(to_json(config), dict(problem), Outcome.OK, provenance, round(outcome, 3))
+    where = outcome.blame.problem if outcome.blame else problem
+    return Trial(to_json(config), dict(where), outcome.outcome, provenance, error=outcome.error.strip())
+
+
+def commonest_cause(trials: Sequence[Trial]) -> str:
+    """One line on why most of these failed."""
+    outcome, count = Counter(t.outcome for t in trials if t.outcome != Outcome.OK).most_common(1)[0]
+    cause = Counter(headline(t.error or "") for t in trials if t.outcome == outcome).most_common(1)[0][0]
+    return f"{outcome.value} in {count} of {len(trials)}: {cause}"
+
+
+def read_seconds(name: str, given: float | str) -> float:
+    """A duration such as 90, `90s`, `1.5m` or `2h`."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+) *([a-z]*)", str(given).strip().lower())
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise InputError(f"{name} {given!r:.60} is not a duration: give one above zero, like 90s, 5m or 2h")
+    return float(match[1]) * _UNITS[match[2]]

@@ -1,0 +1,55 @@
+"""The devices of this machine that a sweep or a benchmark runs on."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from tuner.measure.failures import Failure
+from tuner.measure.protocol import TASKS
+from tuner.measure.worker import Worker
+from tuner.search.jobs import Event, Job, Options
+from tuner.search.scheduler import Lane, tune
+from tuner.spec.device import Device
+from tuner.spec.errors import InputError, TunerError
+
+
+class Machine:
+    """The device named, or else every idle visible GPU, or else the CPU. Only workers ever touch them."""
+
+    def __init__(self, device: str | None = None) -> None:
+        if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+            raise InputError(f"the device {device!r:.60} is not allowed: give cpu, cuda or cuda:N")
+        first = Worker()
+        try:
+            found = first.call(f"{TASKS}:devices")
+            if isinstance(found, Failure):
+                raise TunerError(f"cannot list this machine's devices: {found.error}")
+            names = _choose(found, device)
+        except BaseException:
+            first.close()
+            raise
+        self.lanes = [Lane(name, found[name][0], Worker() if i else first) for i, name in enumerate(names)]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for lane in self.lanes:
+            lane.worker.close()
+
+    @property
+    def devices(self) -> list[Device]:
+        """One entry for each device, so a model may repeat."""
+        return [lane.device for lane in self.lanes]
+
+    def tune(self, jobs: Sequence[Job], options: Options) -> Iterator[Event]:
+        return tune(jobs, self.lanes, options)
+
+
+def _choose(found: dict[str, tuple[Device, bool]], wanted: str | None) -> list[str]:
+    gpus = [name for name in found if name != "cpu"]
+    if wanted in found:
+        return [wanted]
+    if wanted is None or (wanted == "cuda" and gpus):
+        return [name for name in gpus if found[name][1]] or gpus or ["cpu"]
+    raise InputError(f"there is no device {wanted}: this machine has {', '.join(found)}")

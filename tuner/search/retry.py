@@ -1,0 +1,60 @@
+"""Runs one stored trial again, by itself."""
+
+from statistics import median
+
+from tuner.db.store import Store
+from tuner.measure.compiler import Binary, CompilePool
+from tuner.measure.failures import Failure
+from tuner.measure.protocol import DEFAULT_TIMEOUT_S, TASKS, Subject
+from tuner.search.jobs import key_for, read_seconds, trial_of
+from tuner.search.machine import Machine
+from tuner.search.workload import load_operator
+from tuner.spec import registry
+from tuner.spec.errors import InputError, TunerError
+from tuner.spec.operator import Operator
+from tuner.spec.provenance import provenance
+from tuner.spec.records import Trial
+
+
+def retry(
+    trial_id: int,
+    op: str | Operator | None = None,
+    *,
+    timeout: float | str = DEFAULT_TIMEOUT_S,
+    device: str | None = None,
+    db: str | None = None,
+) -> Trial:
+    """Put the trial's config through all that a winner must pass, and store the outcome as a new trial.
+
+    If it passes, the next sweep of its bucket counts it again.
+    """
+    seconds = read_seconds("the timeout", timeout)
+    with Store(db) as store:
+        if not (found := store.trial(trial_id)):
+            raise InputError(
+                f"{store.name} has no trial {trial_id}: `tuner show` lists the trials of a bucket"
+            )
+        key, old = found
+        operator = load_operator(op or registry.get(key.op))
+        if (operator.name, operator.version) != (key.op, key.version):
+            raise InputError(
+                f"trial {trial_id} is of {key.op} version {key.version}: name that one with --op"
+            )
+        problem = operator.problem(old.problem)
+        with (
+            Machine(device or ("cpu" if key.arch == "cpu" else None)) as machine,
+            CompilePool(2 * seconds, 1) as pool,
+        ):
+            lane = next((one for one in machine.lanes if key_for(operator, problem, one.device) == key), None)
+            if not lane:
+                raise InputError(f"trial {trial_id} ran on {key.gpu}: run this where there is one")
+            if (config := operator.restore(old.config, key.bucket, lane.device)) is None:
+                raise InputError(f"the config of trial {trial_id} is no longer legal: {old.config}")
+            subject = Subject(operator, problem, lane.where, seconds)
+            outcome: Failure | float | None = pool.finish(Binary.of(operator, config, problem, lane.device))
+            if outcome is None:
+                answer = lane.worker.call(f"{TASKS}:final", subject, [config], [], True)
+                if isinstance(answer, Failure) and not answer.blame:
+                    raise TunerError(answer.error)
+                outcome = answer if isinstance(answer, Failure) else median(answer.samples[0][0])
+        return store.add_trials(key, [trial_of(config, problem, provenance(operator), outcome)])[0]

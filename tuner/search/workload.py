@@ -1,0 +1,168 @@
+"""Turns shapes and workload files into the problems that a sweep or a benchmark is asked for."""
+
+import csv
+import io
+import os
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tuner.spec import registry
+from tuner.spec.device import Device
+from tuner.spec.errors import InputError
+from tuner.spec.operator import Operator
+from tuner.spec.problem import Problem, parse_shape
+
+Shape = str | Mapping[str, object]
+Target = tuple[Operator, Problem]
+MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    cells: list[tuple[str, str, int]]
+    """Each is a field's name, its value as text, and the line that names it."""
+
+
+def load_operator(op: str | Operator) -> Operator:
+    """The operator, once it is certain that a worker can import it."""
+    op = registry.load(op) if isinstance(op, str) else registry.register(op)
+    try:
+        if type(op).__module__ == "__main__":
+            raise pickle.PicklingError("it is declared in the main script")
+        pickle.dumps(op)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"the operator {op.name} cannot be sent to a worker ({error}): declare its class at the top "
+            "level of an importable module, and keep only plain data in its instance"
+        ) from None
+    return op
+
+
+def asked_targets(
+    op: Operator | None, shapes: Shape | Iterable[Shape], workload: str | os.PathLike[str] | None
+) -> list[Target]:
+    targets = read_workload(Path(workload), op) if workload is not None else []
+    for shape in [shapes] if isinstance(shapes, str | Mapping) else shapes:
+        if op is None:
+            raise InputError("a shape needs its operator: add --op")
+        targets.append((op, op.problem(parse_shape(shape) if isinstance(shape, str) else shape)))
+    return targets
+
+
+def default_targets(op: Operator, device: Device) -> list[Target]:
+    targets = [(op, op.problem(shape)) for shape in op.workload(device)]
+    if not targets:
+        raise InputError(f"{op.name} has no default workload: give --shape or --workload")
+    return targets
+
+
+def read_workload(path: Path, op: Operator | None) -> list[Target]:
+    """The problems of a YAML, JSON or CSV file. Those that name no operator are for `op`."""
+    readers = {".csv": _table, ".tsv": _table, ".json": _json, ".yaml": _yaml, ".yml": _yaml}
+    if path.suffix.lower() not in readers:
+        raise InputError(f"{path} is of no known kind: a workload file ends in {', '.join(readers)}")
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError("it is larger than 1 MiB: split it")
+        targets = [_target(row, op) for row in readers[path.suffix.lower()](data.decode("utf-8-sig"))]
+        if not targets:
+            raise InputError("it lists no problem")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return targets
+
+
+def _target(row: _Row, default: Operator | None) -> Target:
+    line = row.line
+    try:
+        # Only registered names: a file that was passed around must not choose what is imported.
+        named = next((value for name, value, _ in row.cells if name.lower() == "op" and value), None)
+        op = registry.get(named) if named else default
+        if op is None:
+            raise InputError("no operator is named: add an op field, or --op")
+        if default and op.name != default.name:
+            raise InputError(f"the problem is for {op.name}, not {default.name}: leave out --op to run all")
+        fields, shape = {field.name.lower(): field for field in op.fields}, {}
+        for name, value, line in row.cells:  # noqa: B007 - the handler names the line
+            if name.lower() == "op" or not value:
+                continue
+            if not (field := fields.get(name.lower())):
+                op.problem({name: value})
+            elif field.name in shape:
+                raise InputError(f"{field.name} is given twice: keep one")
+            else:
+                shape[field.name] = field.read(value)
+        line = row.line
+        return op, op.problem(shape)
+    except InputError as error:
+        raise InputError(f"line {line}: {error}") from None
+
+
+def _table(text: str) -> Iterator[_Row]:
+    """A header and its rows. Lines above the header that hold one cell, such as a title, are passed over."""
+    delimiter = max(",;\t", key=text.count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise InputError(f"line {reader.line_num}: {error}") from None
+    rows = [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
+    start = next((i for i, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
+    for line, cells in rows[start + 1 :]:
+        header_line, header = rows[start]
+        names = header + [""] * (len(cells) - len(header))
+        if stray := [cell for name, cell in zip(names, cells, strict=False) if cell and not name]:
+            raise InputError(
+                f"line {line}: {stray[0]!r:.60} is under no name in the header, on line {header_line}"
+            )
+        yield _Row(line, [(name, cell, line) for name, cell in zip(names, cells, strict=False)])
+
+
+def _json(text: str) -> Iterator[_Row]:
+    """JSON is YAML but for its tabs, and only the YAML parser keeps line numbers."""
+    return _yaml(text.replace("\t", " "))
+
+
+def _yaml(text: str) -> Iterator[_Row]:
+    import yaml
+
+    try:
+        for root in yaml.compose_all(text, yaml.SafeLoader):
+            if not isinstance(root, yaml.SequenceNode):
+                raise InputError(
+                    f"line {root.start_mark.line + 1}: write a list of problems, each with its fields"
+                )
+            for node in root.value:
+                yield _Row(node.start_mark.line + 1, list(_cells(node)))
+    except yaml.MarkedYAMLError as error:
+        raise InputError(
+            f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
+        ) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"it cannot be parsed: {error}") from None
+
+
+def _cells(node: Any) -> Iterator[tuple[str, str, int]]:
+    if node.id != "mapping":
+        raise InputError(
+            f"line {node.start_mark.line + 1}: write a problem as names and values, like rows: 4096"
+        )
+    given = {name.value for name, _ in node.value if name.id == "scalar"}
+    for name, value in node.value:
+        line = name.start_mark.line + 1
+        if name.tag.endswith(":merge") and value.id == "mapping":
+            yield from (cell for cell in _cells(value) if cell[0] not in given)
+        elif name.id == value.id == "scalar":
+            yield name.value.strip(), "" if value.tag.endswith(":null") else value.value.strip(), line
+        else:
+            raise InputError(f"line {line}: a field takes one plain value: write one problem for each")
