@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Float32, Int16, Int32, Int64
+from cutlass import Float32, Int32, Int64
 from cutlass.cute.arch import inline_ptx
 
 
@@ -23,11 +23,11 @@ def tma_load(
     target: Int32, tensor_map: Any, at: Sequence[Any], barrier: Int32, policy: Int64, multicast: bool
 ) -> None:
     """Load one box. With `multicast` it lands in both blocks of the cluster, and counts on both barriers."""
-    args = [target, tensor_map.get_ptr(), barrier, policy, Int16(3), *map(Int32, at)]
-    modifier, mask = (".multicast::cluster", "{$r4}, ") if multicast else ("", "")
+    args = [target, tensor_map.get_ptr(), barrier, policy, *map(Int32, at)]
+    modifier, mask = (".multicast::cluster", "3, ") if multicast else ("", "")
     inline_ptx(
         f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes{modifier}"
-        f".L2::cache_hint [{{$r0}}], [{{$r1}}, {_operands(5, len(at))}], [{{$r2}}], {mask}{{$r3}};",
+        f".L2::cache_hint [{{$r0}}], [{{$r1}}, {_operands(4, len(at))}], [{{$r2}}], {mask}{{$r3}};",
         read_only_args=args,
     )
 
