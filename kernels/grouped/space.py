@@ -45,6 +45,6 @@ def configs(problem: Problem, device: Device) -> Iterator[Config]:
             zip(_COMPILED_KNOBS, (tile_m, tile_n, tile_k, warpgroups, pingpong, cluster), strict=True)
         )
         t = Tiling(**compile_params(knobs, problem))
-        stages = t.most_stages(device.smem_bytes)
+        stages = t.most_stages
         if _is_legal(t) and stages >= 3:
-            yield {"impl": "cute", **knobs, "stages": stages, "band": 16, "order": "expert"}
+            yield {"impl": "cute", **knobs, "stages": stages, "band": 16}

@@ -29,7 +29,5 @@ class Arguments(NamedTuple):
     stages: Int32
     band: Int32
     """Column tiles that the scheduler walks side by side; see `scheduler.locate`."""
-    across: Int32
-    """Whether a band runs down the rows of all experts, not one."""
     box: Int32
     hint: Int32

@@ -23,14 +23,17 @@ def _grouped_gemm(
     t: Constexpr[Tiling], a: Arguments, w_map: GridConstant[TensorMap], x_map: GridConstant[TensorMap]
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    # A small call is mostly latency, so the rest of the set-up runs while the offsets are on their way.
+    bounds = scheduler.load_groups(t, a, warp)
     if warp == 1:
-        ptx.prefetch_tensor_map(w_map)
-        ptx.prefetch_tensor_map(x_map)
-    ring.initialise(t)
+        with cute.arch.elect_one():
+            ptx.prefetch_tensor_map(w_map)
+            ptx.prefetch_tensor_map(x_map)
+            ring.initialise(t)
     if const_expr(t.cluster_size > 1):
         # Each role waits for the other block's barriers just before it needs them.
         cute.arch.cluster_arrive_relaxed()
-    scheduler.count_tiles(t, a, warp)
+    scheduler.count_tiles(t, a, warp, bounds)
     cute.arch.sync_threads()
     registers = _registers(t)
     if warp < 4:
@@ -62,7 +65,6 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         constants,
         stages,
         band,
-        across,
         blocks,
         box,
         hint,
@@ -72,7 +74,7 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         sides = [
             Side(*side) if const_expr(side is not None) else None for side in (bias, alpha, prob, gather)
         ]
-        a = Arguments(x, offsets, out, preact, *sides, constants, stages, band, across, box, hint)
+        a = Arguments(x, offsets, out, preact, *sides, constants, stages, band, box, hint)
         _grouped_gemm(t, a, operands.map_weights(t, w, promotion), operands.map_rows(t, x, box)).launch(
             grid=(blocks, 1, 1),
             block=(t.threads, 1, 1),
@@ -96,6 +98,6 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         fake(2, 1) if t.preact else None,
         *(side if given else None for given in (t.bias, t.alpha, t.prob, t.gather)),
         (Float32(0),) * 4 if t.activation == "swiglu_clamped" else None,
-        *[Int32(0)] * 7,
+        *[Int32(0)] * 6,
         make_fake_stream(use_tvm_ffi_env_stream=True),
     ]

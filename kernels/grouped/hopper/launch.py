@@ -29,7 +29,7 @@ def _side(tensor: Tensor) -> tuple[int, int, int, int]:
 
 def bind(config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
     cluster_size = config["cluster"][0] * config["cluster"][1]
-    stages, band, across = config["stages"], config["band"], int(config["order"] == "across")
+    stages, band = config["stages"], config["band"]
     blocks = device.sm_count - device.sm_count % cluster_size
     clamped = problem["activation"] == "swiglu_clamped"
     box, hint, promotion = (
@@ -63,7 +63,6 @@ def bind(config: Config, problem: Problem, device: Device, compiled: Any) -> Lau
             constants if clamped else None,
             stages,
             band,
-            across,
             blocks,
             box,
             hint,

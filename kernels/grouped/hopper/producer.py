@@ -106,7 +106,7 @@ def _gather_rows(
 @cute.jit
 def _finish(t: Constexpr[Tiling], a: Arguments, stage: Int32, phase: Int32) -> None:
     """Tell the consumers that the tiles have run out."""
-    end = Tile(Int32(0), scheduler.group_end(a, a.offsets.shape[0]), Int32(-1), Int32(0))
+    end = Tile(Int32(0), scheduler.first_unowned_row(a), Int32(-1), Int32(0))
     cute.arch.mbarrier_wait(ring.empty(stage), phase)
     if cute.arch.thread_idx()[0] == 0:
         ring.write_note(stage, end)

@@ -5,7 +5,7 @@ A tile's first stage carries a note of which tile it is, so only the producer ru
 
 from typing import Any, NamedTuple
 
-from cutlass import Constexpr, Int32, Int64, Uint8, const_expr, cute, select_
+from cutlass import Constexpr, Int32, Int64, Uint8, const_expr, cute, range_constexpr, select_
 
 from tuner.kernels.grouped.hopper import ptx, tiling
 from tuner.kernels.grouped.hopper.tiling import Tiling
@@ -48,12 +48,12 @@ def read_note(stage: Int32) -> Tile:
 
 @cute.jit
 def initialise(t: Constexpr[Tiling]) -> None:
-    thread = cute.arch.thread_idx()[0]
-    if thread < tiling.MAX_STAGES:
-        cute.arch.mbarrier_init(full(thread), 1 + 128 * t.gather)
+    """For one thread to run."""
+    for stage in range_constexpr(t.most_stages):
+        cute.arch.mbarrier_init(full(stage), 1 + 128 * t.gather)
         # A multicast overwrites the stage in both blocks, so the consumer warps of both must let go of it.
-        cute.arch.mbarrier_init(empty(thread), 4 * t.team * t.cluster_size)
-        cute.arch.mbarrier_init_fence()
+        cute.arch.mbarrier_init(empty(stage), 4 * t.team * t.cluster_size)
+    cute.arch.mbarrier_init_fence()
 
 
 @cute.jit

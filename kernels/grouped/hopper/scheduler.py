@@ -45,31 +45,49 @@ def _first_lane_above(ends: Int32, index: Int32) -> Int32:
 
 
 @cute.jit
-def group_end(a: Arguments, expert: Int32) -> Int32:
-    """Where an expert's rows end, clamped to the buffers. Expert -1 ends at 0, and those past the last with it."""
-    end = a.offsets[max(min(expert, a.offsets.shape[0] - 1), 0)]
-    return Int32(select_(expert < 0, 0, max(min(end, a.out.shape[0]), 0)))
+def _load_offset(a: Arguments, expert: Int32) -> Int32:
+    """Expert -1 ends at row 0, and those past the last end with it."""
+    end = Int32(0)
+    if expert >= 0:
+        end = a.offsets[min(expert, a.offsets.shape[0] - 1)]
+    return end
 
 
 @cute.jit
-def _group(t: Constexpr[Tiling], a: Arguments, chunk: Int32) -> tuple[Int32, Int32, Int32]:
-    """The first row, the rows and the row tiles of this lane's expert in a chunk."""
+def _clamp(a: Arguments, offset: Int32) -> Int32:
+    return max(min(offset, a.out.shape[0]), 0)
+
+
+def first_unowned_row(a: Arguments) -> Int32:
+    return _clamp(a, _load_offset(a, a.offsets.shape[0]))
+
+
+def _load_chunk(a: Arguments, chunk: Int32) -> list[Int32]:
+    """The offsets around this lane's expert."""
     expert = 32 * chunk + cute.arch.lane_idx()
-    start = group_end(a, expert - 1)
-    rows = max(group_end(a, expert) - start, 0)
+    return [_load_offset(a, expert - 1), _load_offset(a, expert)]
+
+
+@cute.jit
+def _group(t: Constexpr[Tiling], a: Arguments, offsets: Any) -> tuple[Int32, Int32, Int32]:
+    """The first row, the rows and the row tiles between two offsets."""
+    start = _clamp(a, offsets[0])
+    rows = max(_clamp(a, offsets[1]) - start, 0)
     return start, rows, _ceil_divide(rows, t.tile_m * t.cluster[0])
 
 
+def load_groups(t: Tiling, a: Arguments, warp: Int32) -> list[list[Int32]]:
+    """Every warp takes a few of the chunks, so that all loads are in flight at once."""
+    return [_load_chunk(a, warp + first) for first in range(0, 32, t.threads // 32)]
+
+
 @cute.jit
-def count_tiles(t: Constexpr[Tiling], a: Arguments, warp: Int32) -> None:
-    """Every warp counts a few chunks, with all loads in flight at once: this delays the first tile."""
-    warps = t.threads // 32
-    chunks = [min(warp + turn * warps, 31) for turn in range(-(-32 // warps))]
-    counts = [_group(t, a, chunk)[2] for chunk in chunks]
-    for turn in range_constexpr(len(chunks)):
-        total = cute.arch.warp_redux_sync(counts[turn], "add")
-        if (cute.arch.lane_idx() == 0) & (warp + turn * warps < 32):
-            ptx.store("shared", shared(tiling.CHUNK_TILES + 4 * chunks[turn]), [total])
+def count_tiles(t: Constexpr[Tiling], a: Arguments, warp: Int32, loaded: Any) -> None:
+    for turn in range_constexpr(len(loaded)):
+        chunk = warp + turn * (t.threads // 32)
+        total = cute.arch.warp_redux_sync(_group(t, a, loaded[turn])[2], "add")
+        if (cute.arch.lane_idx() == 0) & (chunk < 32):
+            ptx.store("shared", shared(tiling.CHUNK_TILES + 4 * chunk), [total])
 
 
 @cute.jit
@@ -104,17 +122,14 @@ def locate(t: Constexpr[Tiling], a: Arguments, s: Schedule, index: Int32) -> tup
     """This block's part of a tile, and the number of row tiles that read the same weights."""
     row = _divide(index, s.column_tiles)
     column = index - row * s.column_tiles
-    if a.across != 0:
-        row, column = _walk(index, s.row_tiles, s.column_tiles, a.band)
-
     chunk = _first_lane_above(s.chunk_ends, row)
-    start, size, count = _group(t, a, chunk)
+    start, size, count = _group(t, a, _load_chunk(a, chunk))
     before = Int32(select_(chunk > 0, cute.arch.shuffle_sync(s.chunk_ends, chunk - 1), 0))
     ends = before + _running_sum(count)
     lane = _first_lane_above(ends, row)
     first, start, size, count = [cute.arch.shuffle_sync(v, lane) for v in (ends - count, start, size, count)]
     row -= first
-    if (a.across == 0) & (count > 1):
+    if count > 1:
         row, column = _walk(index - first * s.column_tiles, count, s.column_tiles, a.band)
 
     rank = cute.arch.block_idx()[0] & (t.cluster_size - 1)

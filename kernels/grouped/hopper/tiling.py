@@ -9,6 +9,7 @@ ROW_STEP = 16
 """A tile's rows are rounded up to this, to choose its WGMMA."""
 MAX_EXPERTS = 32 * 32
 MAX_STAGES = 16
+_SMEM_BYTES = 227 * 1024
 
 # Byte offsets of the small things at the start of shared memory.
 FULL_BARRIERS = 0
@@ -102,5 +103,6 @@ class Tiling:
         """The swizzle pattern repeats every 1024 bytes, so stages start at a multiple of that."""
         return -(-(self.buffers_start + 2 * self.warpgroups * self.buffer_bytes) // 1024) * 1024
 
-    def most_stages(self, smem_bytes: int) -> int:
-        return min(MAX_STAGES, (smem_bytes - self.stages_start) // (self.slabs * self.slab_bytes))
+    @property
+    def most_stages(self) -> int:
+        return min(MAX_STAGES, (_SMEM_BYTES - self.stages_start) // (self.slabs * self.slab_bytes))
