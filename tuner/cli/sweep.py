@@ -1,5 +1,7 @@
 """The commands that measure: sweep, retry and bench."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -43,7 +45,7 @@ def sweep(
         _start_workers_early()
     from tuner.search import sweep as engine
 
-    with sweep_progress() as progress:
+    with redirect_stdout(sys.stderr), sweep_progress() as progress:  # Ray prints its news there.
         report = engine.sweep(
             op,
             shapes or (),

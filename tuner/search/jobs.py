@@ -31,6 +31,8 @@ class Options:
     seed: int = 0
     leaders_only: bool = False
     """Time only the leading configs of a stale winner's final."""
+    compilers: int | None = None
+    """Processes in the compile pool. None takes all cores but one."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Status(StrEnum):
     UNCHANGED = "unchanged"
     """There was nothing to measure."""
     OUT_OF_TIME = "out of time"
+    BUSY = "device busy"
     FAILED = "failed"
 
 

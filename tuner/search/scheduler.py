@@ -13,7 +13,7 @@ from tuner.measure.compiler import CompilePool
 from tuner.measure.failures import Failure
 from tuner.measure.protocol import TASKS, Subject, Timings
 from tuner.measure.worker import Worker, wait
-from tuner.search.jobs import Event, Job, Measured, Options, Result, Usage
+from tuner.search.jobs import Event, Job, Measured, Options, Result, Status, Usage
 from tuner.search.tuning import Candidate, Tuning
 from tuner.spec.device import Device
 from tuner.spec.errors import StorageError
@@ -57,7 +57,7 @@ class Lane:
 
 def tune(jobs: Sequence[Job], lanes: Sequence[Lane], options: Options) -> Iterator[Event]:
     """Every trial as it ends, a result for every job, and last the time used."""
-    with CompilePool(2 * options.timeout) as pool:
+    with CompilePool(2 * options.timeout, options.compilers) as pool:
         yield from _Scheduler(jobs, lanes, options, pool).run()
 
 
@@ -107,7 +107,7 @@ class _Scheduler:
             self._open.append(_Entry(tuning, now + max(span / 2, span - finals_s)))
         for entry in list(self._open) if self._lost else ():
             if error := self._lost.get(entry.tuning.job.device):
-                self._close(entry, entry.tuning.fail(error))
+                self._close(entry, entry.tuning.fail(error, Status.BUSY))
 
     def _enforce_budget(self) -> None:
         now = time.monotonic()

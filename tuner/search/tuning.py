@@ -148,8 +148,8 @@ class Tuning:
         last = {config_key(trial.config): trial for trial in self.trials}
         return self.fail(f"every config that was tried failed: {commonest_cause(list(last.values()))}")
 
-    def fail(self, error: str) -> Result:
-        return self._result(Status.FAILED, error=error)
+    def fail(self, error: str, status: Status = Status.FAILED) -> Result:
+        return self._result(status, error=error)
 
     def _result(self, status: Status, winner: Winner | None = None, error: str | None = None) -> Result:
         new = self.trials[self._resumed :]

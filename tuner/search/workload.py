@@ -94,14 +94,15 @@ def _target(row: _Row, default: Operator | None) -> Target:
             raise InputError(f"the problem is for {op.name}, not {default.name}: leave out --op to run all")
         fields, shape = {field.name.lower(): field for field in op.fields}, {}
         for name, value, line in row.cells:  # noqa: B007 - the handler names the line
-            if name.lower() == "op" or not value:
+            if name.lower() == "op" or not (name or value):
                 continue
             if not (field := fields.get(name.lower())):
                 op.problem({name: value})
             elif field.name in shape:
                 raise InputError(f"{field.name} is given twice: keep one")
-            else:
-                shape[field.name] = field.read(value)
+            elif value:
+                # A data frame writes a column of whole numbers this way once it has a gap.
+                shape[field.name] = field.read(value.removesuffix(".0") if field.kind is int else value)
         line = row.line
         return op, op.problem(shape)
     except InputError as error:
@@ -116,7 +117,7 @@ def _table(text: str) -> Iterator[_Row]:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"line {reader.line_num}: {error}") from None
-    rows = [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
+    rows = [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("# ")]
     start = next((i for i, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
     for line, cells in rows[start + 1 :]:
         header_line, header = rows[start]
@@ -163,6 +164,8 @@ def _cells(node: Any) -> Iterator[tuple[str, str, int]]:
         if name.tag.endswith(":merge") and value.id == "mapping":
             yield from (cell for cell in _cells(value) if cell[0] not in given)
         elif name.id == value.id == "scalar":
-            yield name.value.strip(), "" if value.tag.endswith(":null") else value.value.strip(), line
+            kind, text = value.tag.rpartition(":")[2], value.value.strip()
+            truth = str(text.lower() in ("true", "yes", "on"))
+            yield name.value.strip(), {"null": "", "bool": truth}.get(kind, text), line
         else:
             raise InputError(f"line {line}: a field takes one plain value: write one problem for each")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tuner.spec.config import Config, config_key, to_json
 from tuner.spec.device import Device, Work
 from tuner.spec.errors import InputError
-from tuner.spec.problem import Bucket, Field, Problem
+from tuner.spec.problem import Bucket, Field, Problem, power_of_two_bounds
 
 if TYPE_CHECKING:
     import torch
@@ -133,8 +133,7 @@ class Operator(ABC):
 
     def bounds(self, field: str, size: int) -> tuple[int, int]:
         """The lowest and highest size of the bucket that holds `size`. Zero counts as one."""
-        high = 1 << max(size - 1, 0).bit_length()
-        return high // 2 + 1, high
+        return power_of_two_bounds(size)
 
     def problem(self, shape: Mapping[str, object]) -> Problem:
         """The checked, complete problem for a shape, be it a sweep's, a request's or a call's."""

@@ -1,0 +1,1 @@
+"""Ties to other libraries, each of which is an optional dependency."""
