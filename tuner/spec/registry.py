@@ -1,5 +1,6 @@
 """Finds operators by name."""
 
+from functools import cache
 from pkgutil import resolve_name
 
 from tuner.spec.errors import InputError, UnknownOperatorError
@@ -7,6 +8,16 @@ from tuner.spec.operator import Operator
 
 _BUILT_IN = {
     "grouped_gemm_glu": "tuner.kernels.grouped.glu:GROUPED_GEMM_GLU",
+    "rmsnorm": "tuner.kernels.rows.operators:RMSNORM",
+    "gemma_rmsnorm": "tuner.kernels.rows.operators:GEMMA_RMSNORM",
+    "fused_add_rmsnorm": "tuner.kernels.rows.operators:FUSED_ADD_RMSNORM",
+    "gemma_fused_add_rmsnorm": "tuner.kernels.rows.operators:GEMMA_FUSED_ADD_RMSNORM",
+    "rmsnorm_quant": "tuner.kernels.rows.operators:RMSNORM_QUANT",
+    "fused_add_rmsnorm_quant": "tuner.kernels.rows.operators:FUSED_ADD_RMSNORM_QUANT",
+    "layernorm": "tuner.kernels.rows.operators:LAYERNORM",
+    "softmax": "tuner.kernels.rows.operators:SOFTMAX",
+    "rope": "tuner.kernels.rows.operators:ROPE",
+    "elementwise": "tuner.kernels.rows.operators:ELEMENTWISE",
 }
 _loaded: dict[str, Operator] = {}
 
@@ -18,7 +29,7 @@ def register(op: Operator) -> Operator:
 
 
 def names() -> list[str]:
-    return sorted({*_BUILT_IN, *_loaded})
+    return sorted({*_BUILT_IN, *_loaded, *installed()})
 
 
 def get(name: str) -> Operator:
@@ -30,10 +41,29 @@ def get(name: str) -> Operator:
     return _loaded[name]
 
 
-def load(reference: str) -> Operator:
-    """An operator by name or as `package.module:object`. Only for text that the local user typed."""
+def find(name: str) -> Operator | None:
+    """The same, or None."""
+    return get(name) if name in _loaded or name in _BUILT_IN else None
+
+
+@cache
+def installed() -> dict[str, str]:
+    """The operators that other packages declare, as entry points of the group `tuner.operators`."""
+    from importlib.metadata import entry_points
+
+    return {point.name: point.value for point in entry_points(group="tuner.operators")}
+
+
+def load(reference: str | Operator) -> Operator:
+    """An operator by name, installed ones too, or as `package.module:object`. Only for the local user's text."""
+    if isinstance(reference, Operator):
+        return reference
+    if not isinstance(reference, str):
+        raise InputError(f"{reference!r:.80} is not an operator: give its name, or an instance of tuner.Operator")
     if ":" not in reference:
-        return get(reference)
+        if find(reference) or reference not in installed():
+            return get(reference)
+        reference = installed()[reference]
     try:
         op = resolve_name(reference)
     except (ImportError, AttributeError, ValueError) as error:

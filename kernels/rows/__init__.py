@@ -1,0 +1,1 @@
+"""Row operators: norms, softmax, rotary embedding and elementwise functions."""

@@ -1,0 +1,1 @@
+"""The row operators in CuTe DSL, and the host code that launches them."""

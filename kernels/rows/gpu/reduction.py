@@ -1,0 +1,269 @@
+"""The one CuTe DSL kernel behind the norms and softmax: read a row into registers, summarise it, write it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import count
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass.cute import TensorSSA
+
+from tuner.kernels.rows.gpu import vectors
+from tuner.kernels.rows.gpu.exchange import Exchange, across
+from tuner.kernels.rows.gpu.statistics import STATISTICS, Operation, Scaler, Summary
+from tuner.kernels.rows.gpu.tiling import Tiling
+from tuner.kernels.rows.gpu.vectors import TYPES, Reader, Words, choose, loop, when
+
+
+@dataclass(frozen=True)
+class Program:
+    tiling: Tiling
+    statistic: str
+    dtype: str
+    out_dtype: str
+    weight_dtype: str | None
+    add: bool
+    gemma: bool
+    ahead: int
+    """How many vectors of weights are read before they are needed: less waiting, for more registers."""
+    capability: int
+    packed: bool = True
+
+
+class Thread:
+    """One thread's work. Its rows share their columns, so they share the weights too."""
+
+    def __init__(self, program: Program, addresses: Sequence[Int64], geometry: Sequence[Int64]) -> None:
+        self.program, self.tiling = program, program.tiling
+        tiling, self.statistic = self.tiling, STATISTICS[program.statistic]
+        thread, block = Uint32(cute.arch.thread_idx()[0]), Uint32(cute.arch.block_idx()[0])
+        rank = Int32(block % tiling.cluster)
+        self.exchange = Exchange(tiling, self.statistic, Int32(thread), rank)
+        out, x, residual, weight, bias = addresses
+        rows, heads, strides = geometry[0], geometry[1:4], geometry[4:]
+
+        slot = Int64(block // tiling.cluster) * tiling.thr_m + Int64(thread // tiling.thr_n)
+        first = (slot & -tiling.period) * tiling.val_m + (slot & tiling.period - 1)
+        wanted = [first + index * tiling.period for index in range(tiling.val_m)]
+        self.live = [row < rows for row in wanted]
+        # A row past the end reads a real one and stores nothing, so loads need no predicate.
+        spare = cutlass.min(first, rows - 1)
+        places = [vectors.divide(choose(row < rows, row, spare), heads) for row in wanted]
+        self.outs, xs, self.residuals = (
+            [base + outer * strides[2 * index] + inner * strides[2 * index + 1] for outer, inner in places]
+            for index, base in enumerate((out, x, residual))
+        )
+        phase = Int32(self.outs[0] >> (TYPES[program.out_dtype].width // 16) & tiling.peel - 1)
+        self.col = (rank * tiling.thr_n + Int32(thread % tiling.thr_n)) * tiling.vec - phase
+
+        def reader(row: Int64, dtype: str, **options: bool) -> Reader:
+            return Reader(row, TYPES[dtype], tiling.cols, self.col, tiling.vec, **options)
+
+        self.sources = [
+            [
+                reader(start, program.dtype, shifted=tiling.alignment == "skewed", once=tiling.chunks == 1)
+                for start in starts[: 1 + program.add]
+            ]
+            for starts in zip(xs, self.residuals, strict=True)
+        ]
+        self.affine = [
+            reader(start, program.weight_dtype, shifted=tiling.alignment != "aligned")
+            for start in (weight, bias)[: 1 + (program.statistic == "layer")]
+            if program.weight_dtype
+        ]
+        self.zeros = (Int32(rows >> bit) for bit in count(44))
+
+    def run(self, eps: Float32, read_gain: Callable[[], Float32]) -> None:
+        tiling, statistic = self.tiling, self.statistic
+        width = tiling.val_n * tiling.stride
+
+        def scalers(summaries: Any) -> list[Scaler]:
+            return [statistic.scaler(whole, tiling.cols, eps) for whole in self.exchange.merge(summaries)]
+
+        if tiling.chunks == 1:
+            fetched = self.fetch(0)
+            weights = self.first_weights(0)
+            gain = read_gain()
+            # The assembler would put off these loads until the input has landed, and so wait twice.
+            early = [words[at] for parts in weights for words in parts for at in range(0, len(words), 4)]
+            if self.program.out_dtype != self.program.dtype:
+                early.append(gain.bitcast(Int32))
+            held = self.hold(fetched, after=early)
+            self.write(0, held, scalers(self.summarise(0, held)), gain, weights)
+            return
+
+        def gather(chunk: Int32, summaries: list[Summary]) -> list[Summary]:
+            fresh = self.summarise(chunk * width, self.hold(self.fetch(chunk * width)))
+            return [statistic.merge(pair, partial(across, 1)) for pair in zip(summaries, fresh, strict=True)]
+
+        def emit(turn: Int32, nothing: Int32) -> Int32:
+            start = (tiling.chunks - 1 - turn) * width  # backwards: the last chunks are likeliest to be in L2
+            fetched, weights = self.fetch(start), self.first_weights(start)
+            self.write(start, self.hold(fetched), scale, gain, weights)
+            return nothing
+
+        empty = [tuple(map(Float32, statistic.empty)) for _ in range(tiling.val_m)]
+        gain, scale = read_gain(), scalers(loop(tiling.chunks, gather, empty))
+        loop(tiling.chunks, emit, Int32(0))
+
+    def fetch(self, start: Any) -> list[Any]:
+        """Start every load of a chunk: words by row, vector and source."""
+        return [
+            [[self._fetch(source, start, index) for source in sources] for index in range(self.tiling.val_n)]
+            for sources in self.sources
+        ]
+
+    def first_weights(self, start: Any) -> list[list[Words]]:
+        return [self.weights(start, index) for index in range(min(self.program.ahead, self.tiling.val_n))]
+
+    def weights(self, start: Any, index: int) -> list[Words]:
+        return [self._fetch(reader, start, index) for reader in self.affine]
+
+    def _fetch(self, reader: Reader, start: Any, index: int) -> Words:
+        return reader.fetch(start + index * self.tiling.stride, self.tiling.at_edge(index))
+
+    def hold(self, fetched: list[Any], after: Sequence[Int32] = ()) -> Callable[[int], list[TensorSSA]]:
+        """A function from a row to its float32 vectors, which seem to depend on the words in `after`."""
+        packed = [
+            [[source.align(words) for source, words in zip(sources, parts, strict=True)] for parts in row]
+            for sources, row in zip(self.sources, fetched, strict=True)
+        ]
+        widen = self.sources[0][0].widen
+        gate = reduce(Int32.__and__, after, next(self.zeros)) if after else 0
+        if self.program.add or self.program.dtype == "fp32" or not self.program.packed:
+            wide = [
+                [reduce(TensorSSA.__add__, (widen(words, gate) for words in parts)) for parts in row]
+                for row in packed
+            ]
+            return wide.__getitem__
+
+        def widen_anew(row: int) -> list[TensorSSA]:
+            # Left alone, the compiler widens once and keeps twice the registers. A zero that it cannot see
+            # through makes each pass start from the packed words, so more rows are in flight on an SM.
+            zero = next(self.zeros) | gate
+            return [widen(words, zero) for (words,) in packed[row]]
+
+        return widen_anew
+
+    def summarise(self, start: Any, held: Callable[[int], list[TensorSSA]]) -> list[Summary]:
+        tiling = self.tiling
+
+        def fold(row: int, operation: Operation, term: Scaler) -> Float32:
+            total = Float32(operation.neutral)
+            for index, values in enumerate(held(row)):
+                col = self.col + start + index * tiling.stride
+                numbers = vectors.items(term(values))
+                if not tiling.at_edge(index):
+                    total = reduce(operation.pair, numbers, total)
+                elif tiling.alignment == "aligned":
+                    total = choose(col < tiling.cols, reduce(operation.pair, numbers, total), total)
+                else:
+                    for value, number in enumerate(numbers):
+                        inside = Uint32(col + value) < tiling.cols
+                        total = choose(inside, operation.pair(total, number), total)
+            return total
+
+        return [self.statistic.of(partial(fold, row)) for row in range(tiling.val_m)]
+
+    def write(
+        self,
+        start: Any,
+        held: Callable[[int], list[TensorSSA]],
+        scalers: list[Scaler],
+        gain: Float32,
+        weights: list[list[Words]],
+    ) -> None:
+        program, tiling = self.program, self.tiling
+        rows = [held(row) for row in range(tiling.val_m)]
+        for index in range(tiling.val_n):
+            if index + program.ahead < tiling.val_n:
+                weights.append(self.weights(start, index + program.ahead))
+            affine = [reader.values(words) for reader, words in zip(self.affine, weights[index], strict=True)]
+            if program.gemma:
+                affine[0] += 1.0
+            for row, scaler in enumerate(scalers):
+                result = scaler(rows[row][index])
+                if affine:
+                    result = result * affine[0] + affine[1] if affine[1:] else result * affine[0]
+                if program.out_dtype == program.dtype:
+                    words = vectors.pack(result, TYPES[program.dtype])
+                else:
+                    words = vectors.to_fp8(result * gain, program.out_dtype, program.capability >= 89)
+                self._store(self.outs[row], row, start, index, words)
+                if program.add:
+                    words = vectors.pack(rows[row][index], TYPES[program.dtype])
+                    self._store(self.residuals[row], row, start, index, words)
+
+    def _store(self, base: Int64, row: int, start: Any, index: int, words: Words) -> None:
+        tiling, size = self.tiling, 4 * len(words) // self.tiling.vec
+        step = start + index * tiling.stride
+        address, live = base + self.col * size + step * size, self.live[row]
+        if not tiling.at_edge(index):
+            vectors.store(address, words, 4 * len(words), live)
+        elif tiling.alignment == "aligned":
+            vectors.store(address, words, 4 * len(words), live & (self.col + step < tiling.cols))
+        else:
+            cols = choose(live, Int32(tiling.cols), 0)
+            vectors.store_inside(address, words, size, tiling.vec, self.col + step, cols)
+
+
+def _follow_previous_kernel(early: cutlass.Boolean) -> None:
+    """Under programmatic dependent launch this grid may start before the one ahead has finished."""
+    cute.arch.griddepcontrol_wait()
+    when(early, cute.arch.griddepcontrol_launch_dependents)
+
+
+def _gain(scale_at: Int64, scale: Float32) -> Float32:
+    """One over the FP8 scale, which is in memory unless its address is zero."""
+    cell = cute.make_rmem_tensor(1, Float32)
+    cell.fill(scale)
+    when(scale_at != 0, lambda: cell.store(vectors.load(scale_at, Float32, 1)))
+    return cute.arch.rcp_approx(cell[0])
+
+
+def build(hint: str = "", **params: Any) -> tuple[Any, tuple[Any, ...]]:
+    vectors.HINT[0] = hint
+    tiling = Tiling(**{name: params.pop(name) for name in Tiling.__dataclass_fields__})
+    program = Program(tiling, **params)
+    has_pdl = program.capability >= 90
+
+    def work(addresses: Any, scale_at: Int64, scale: Float32, eps: Float32, pdl: Any, geometry: Any) -> None:
+        thread = Thread(program, addresses, geometry)
+        if has_pdl:
+            _follow_previous_kernel(pdl)
+        thread.run(eps, partial(_gain, scale_at, scale))
+
+    @cute.kernel
+    def row_reduction(
+        addresses: Any, scale_at: Int64, scale: Float32, eps: Float32, pdl: cutlass.Boolean, geometry: Any
+    ) -> None:
+        work(addresses, scale_at, scale, eps, pdl, geometry)
+
+    @cute.jit
+    def launch(
+        anchor: cute.Tensor,
+        out: Int64,
+        x: Int64,
+        residual: Int64,
+        weight: Int64,
+        bias: Int64,
+        scale_at: Int64,
+        scale: Float32,
+        eps: Float32,
+        pdl: cutlass.Boolean,
+        geometry: cute.Shape,
+        stream: CUstream,
+    ) -> None:
+        row_reduction((out, x, residual, weight, bias), scale_at, scale, eps, pdl, geometry).launch(
+            grid=[Int32(tiling.blocks(geometry[0])), 1, 1],
+            block=[tiling.threads, 1, 1],
+            cluster=[tiling.cluster, 1, 1] if cutlass.const_expr(tiling.cluster > 1) else None,
+            stream=stream,
+            use_pdl=pdl if cutlass.const_expr(has_pdl) else False,
+        )
+
+    scalars = (*[Int64(0)] * 6, Float32(0), Float32(0), cutlass.Boolean(False))
+    return launch, vectors.fake_arguments(*scalars, vectors.fake_numbers(10))

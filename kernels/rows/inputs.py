@@ -1,0 +1,101 @@
+"""Seeded inputs for the row operators."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.kernels.rows import expression
+from tuner.kernels.rows.variants import Variant
+from tuner.spec.device import Work
+from tuner.spec.dtypes import torch_dtype
+from tuner.spec.operator import Case, Tensors
+from tuner.spec.problem import Problem
+
+
+def _moved(make: Callable[..., Tensor], shape: tuple[int, ...], dtype: torch.dtype, offset: int) -> Tensor:
+    """A contiguous tensor that starts `offset` elements into its buffer."""
+    return make((math.prod(shape) + offset,), dtype)[offset:].view(shape)
+
+
+def _work(args: dict[str, Any], twice: tuple[str, ...] = ()) -> Work:
+    tensors = [args[name] for name in (*args, *twice) if isinstance(args[name], Tensor)]
+    return Work(bytes=sum(tensor.nbytes for tensor in tensors))
+
+
+def reduction_case(variant: Variant, problem: Problem, scenario: str, tensors: Tensors) -> Case:
+    """`extreme` has rows of very different scale, a large mean, masked entries and FP8 overflow."""
+    rows, cols, dtype = problem["rows"], problem["cols"], torch_dtype(problem["dtype"])
+    shape, extreme = (rows, cols), scenario == "extreme"
+    offset = int(problem["alignment"] == "peeled" and cols * dtype.itemsize % 16 == 0)
+    skew = int(problem["alignment"] == "skewed")
+
+    def filled(name: str, offset: int, own: bool) -> Tensor:
+        values = _moved(partial(tensors.normal, name), shape, dtype, offset)
+        return _moved(tensors.output, shape, dtype, offset).copy_(values) if own else values
+
+    x = filled("x", offset + skew, own=variant.in_place or extreme)
+    if extreme:
+        x[0::3] *= 100
+        x[1::3] *= 2**-10
+        if variant.statistic == "layer":
+            x[2::3] += 30
+        if variant.statistic == "softmax":
+            x[2::3, : cols - 1 - cols // 8] = -math.inf
+    weights = [
+        _moved(partial(tensors.normal, name), (cols,), torch_dtype(problem["weight_dtype"]), skew)
+        for name in ("weight", "bias")[: variant.weights]
+    ]
+    out_dtype = torch_dtype(problem.get("out_dtype", problem["dtype"]))
+    scale: Any = 1.0
+    if variant.quant:
+        scale = (2 if extreme else 16) / torch.finfo(out_dtype).max
+        scale = scale if extreme else torch.full((1,), scale, dtype=torch.float32, device=tensors.device)
+    args = {
+        "out": None if variant.in_place else _moved(tensors.output, shape, out_dtype, offset),
+        "x": x,
+        "residual": filled("residual", offset + skew * variant.in_place, own=True) if variant.add else None,
+        "weight": weights[0] if weights else None,
+        "bias": weights[1] if weights[1:] else None,
+        "scale": scale,
+        "eps": 1e-6,
+        "pdl": extreme,
+    }
+    outputs = ("x" if variant.in_place else "out", "residual")[: 1 + variant.add]
+    in_place = tuple(name for name in outputs if name != "out")
+    return Case(args, outputs, in_place, _work(args, in_place))
+
+
+def rope_case(problem: Problem, tensors: Tensors) -> Case:
+    """The key does not say how the rows divide into tokens and heads, so this takes up to 32 heads."""
+    heads, dtype = math.gcd(problem["rows"], 32), torch_dtype(problem["dtype"])
+    tokens, table = problem["rows"] // heads, torch_dtype(problem["table_dtype"])
+    shape = (tokens, heads, problem["cols"])
+    args = {
+        "out": tensors.output(shape, dtype),
+        "x": _moved(partial(tensors.normal, "x"), shape, dtype, problem["align"] % (16 // dtype.itemsize)),
+        **{name: tensors.normal(name, (tokens, problem["rotated"] // 2), table) for name in ("cos", "sin")},
+    }
+    return Case(args, ("out",), work=_work(args))
+
+
+def elementwise_case(problem: Problem, tensors: Tensors) -> Case:
+    """Inputs with the key's accesses: a slice of wider rows, or one value for each row."""
+    operands, rows, cols = expression.operands(problem["inputs"]), problem["rows"], problem["cols"]
+    accesses = {access for _, access in operands}
+    if accesses & {"sliced", "strided"}:
+        cols = max(8, cols + -cols % 8 if "sliced" in accesses else cols)
+    args = {"out": tensors.output((rows, cols), torch_dtype(problem["dtype"]))}
+    for index, (name, access) in enumerate(operands):
+        make, dtype = partial(tensors.normal, f"x{index}"), torch_dtype(name)
+        if access in ("dense", "offset"):
+            tensor = _moved(make, (rows, cols), dtype, int(access == "offset"))
+        elif access == "sliced":
+            tensor = make((rows, cols + 8), dtype)[:, :cols]
+        else:
+            tensor = make((rows, 1) if problem["dims"] > 1 else (1, 1), dtype)
+        args[f"x{index}"] = tensor
+    return Case(args, ("out",), work=_work(args))

@@ -1,0 +1,26 @@
+"""What sets the norms and softmax apart from each other."""
+
+from dataclasses import dataclass
+
+ITEMSIZE = {"bf16": 2, "fp16": 2, "fp32": 4, "e4m3": 1, "e5m2": 1}
+
+
+@dataclass(frozen=True)
+class Variant:
+    statistic: str
+    """`rms`, `layer` or `softmax`."""
+    add: bool = False
+    """Add a residual first, and write the sum back to it."""
+    gemma: bool = False
+    """Multiply by 1 + weight."""
+    quant: bool = False
+    """Divide by a scale and write FP8."""
+
+    @property
+    def weights(self) -> int:
+        """How many vectors of a row's length it reads."""
+        return {"softmax": 0, "rms": 1, "layer": 2}[self.statistic]
+
+    @property
+    def in_place(self) -> bool:
+        return self.add and not self.quant
