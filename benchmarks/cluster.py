@@ -15,7 +15,7 @@ from tests.toys import Toy
 
 def seconds(nodes):
     op = Toy(tuple(("right", delay) for delay in range(20, 60, 2)))
-    shapes = [{"rows": 2**power} for power in range(2, 10)]
+    shapes = [{"rows": 2**power, "cols": cols} for power in range(2, 10) for cols in (8, 16)]
     with tempfile.TemporaryDirectory() as folder, local_cluster(nodes) as (cluster, _):
         report = tuner.sweep(
             op, shapes, sampler="grid", ray=cluster.address, db=os.path.join(folder, "tuner.db")

@@ -191,5 +191,5 @@ def test_an_operator_that_a_worker_cannot_import_is_refused():
 def test_the_real_operator_is_tuned(device):
     shape = {"experts": 8, "k": 128, "n": 64, "rows": 100}
     (result,) = tuner.sweep("grouped_gemm_glu", [shape], device=device, trials=6).results
-    assert (result.status, result.trials, result.failures) == ("tuned", 6, 0), result.error
+    assert (result.status, result.trials, result.cause) == ("tuned", 6, None)
     assert (result.key.arch == "cpu") == (device == "cpu")

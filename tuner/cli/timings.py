@@ -96,6 +96,9 @@ def print_sweep(report: Report) -> None:
     print_table(
         ["bucket", "winner", "time, µs", "gain over heuristic", "over floor", "trials", "status"], rows
     )
+    worst = max(report.results, key=lambda result: result.failures)
+    if worst.cause:
+        say(f"Failures, in the bucket with the most: {worst.cause}. `tuner show` lists them.")
     usage = report.usage
     parts = {"start-up": report.startup_seconds, **usage.device_seconds}
     spent = ", ".join(f"{name} {seconds:.1f}" for name, seconds in parts.items() if seconds >= 0.05)

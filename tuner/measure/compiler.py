@@ -112,5 +112,9 @@ class CompilePool:
 
 
 def compile_binary(binary: Binary, timeout: float) -> None:
+    from cutlass.cutlass_dsl import CuTeDSL
+
     child.enter("compiling", timeout)
+    # Left to itself, the compiler would start CUDA in every process of the pool to learn this.
+    CuTeDSL._get_dsl().envar.arch = binary.arch
     compile_kernel(binary.op, binary.kernel, binary.arch)

@@ -22,7 +22,7 @@ _LOG_TAIL_BYTES = 4000
 
 
 class Worker:
-    """Runs one request at a time. A `background` worker sees no GPU, and yields the CPU to the others."""
+    """Runs one request at a time. A `background` worker yields the CPU to the others."""
 
     def __init__(self, *, background: bool = False) -> None:
         self._background = background
@@ -109,8 +109,7 @@ class Worker:
         self._server = forkserver.server()
         with theirs:
             self._pid = self._server.fork(theirs.fileno(), self._log.fileno())
-        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""} if self._background else dict(os.environ)
-        self._channel.send((environment, sys.path, os.getcwd(), 10 if self._background else 0))
+        self._channel.send((dict(os.environ), sys.path, os.getcwd(), 10 if self._background else 0))
 
     def _finish(self, reply: Reply) -> Reply:
         assert self._stage

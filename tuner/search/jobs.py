@@ -76,6 +76,9 @@ class Result:
     """Those that this sweep ran."""
     failures: int = 0
     error: str | None = None
+    """Why there is no winner."""
+    cause: str | None = None
+    """The commonest cause among the failures."""
     disproved: bool = False
     """Whether the winner that stood before has failed, with no config to replace it."""
 
@@ -91,6 +94,7 @@ class Result:
             },
             "trials": self.trials,
             "failures": self.failures,
+            "cause": self.cause,
             "error": self.error,
         }
 

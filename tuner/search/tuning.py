@@ -156,7 +156,8 @@ class Tuning:
         failures = sum(trial.outcome != Outcome.OK for trial in new)
         own = [trial for trial in self.trials if self._space.get(config_key(trial.config)) == self._standing]
         disproved = bool(not winner and self._standing and own and own[-1].outcome in _DISPROOFS)
-        return Result(self.key, self.job.problem, status, winner, len(new), failures, error, disproved)
+        cause = commonest_cause(new) if failures else None
+        return Result(self.key, self.job.problem, status, winner, len(new), failures, error, cause, disproved)
 
     @property
     def _settled(self) -> bool:
