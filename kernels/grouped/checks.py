@@ -92,6 +92,7 @@ def call_shape(
 ) -> dict[str, object]:
     check_tensors(x, w, offsets, bias, alpha, prob, gather, out)
     contiguous = 1 if w.stride(1) == 1 and w.stride(2) != 1 else 2
+    matrices = [(x, 1), (w, contiguous), *([] if out is None else [(out, 1)])]
     return {
         "experts": w.shape[0],
         "k": w.shape[2],
@@ -103,5 +104,5 @@ def call_shape(
         "alpha": alpha is not None,
         "prob": prob is not None,
         "gather": gather is not None,
-        "aligned": suits_tma(x, 1) and suits_tma(w, contiguous) and (out is None or suits_tma(out, 1)),
+        "aligned": offsets.is_contiguous() and all(suits_tma(*pair) for pair in matrices),
     }

@@ -107,7 +107,7 @@ def _run(
         (rows - 1).bit_length() if rows else None,
         x_shape[0] > 0, x_shape[1], x.stride(), x.dtype, x.device, x.data_ptr() & 15,
         w_shape, w.stride(), w.dtype, w.device, w.data_ptr() & 15,
-        offsets.shape, offsets.dtype, offsets.device,
+        offsets.shape, offsets.stride(), offsets.dtype, offsets.device,
         activation, layout, return_preact, options, forced,
     )  # fmt: skip
     launch = _LAUNCHES.get(signature)

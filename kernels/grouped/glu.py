@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tuner.kernels.grouped import fields, space
+from tuner.kernels.grouped import cost, fields, space
 from tuner.spec.config import Config, grid
 from tuner.spec.device import Device
 from tuner.spec.operator import Case, CuteKernel, Launch, Operator, Tensors
@@ -33,6 +33,9 @@ class GroupedGemmGlu(Operator):
         if problem["aligned"] and (device.is_cpu or native):
             yield {"impl": "torch", "method": "grouped"}
         yield from grid(impl=["torch"], method=["padded"], block=[128, 32, 8])
+
+    def cost(self, config: Config, problem: Problem, device: Device) -> float:
+        return (cost.hopper_us if config["impl"] == "cute" else cost.portable_us)(config, problem, device)
 
     def workload(self, device: Device) -> list[dict[str, int]]:
         if device.is_cpu:

@@ -29,5 +29,7 @@ class Arguments(NamedTuple):
     stages: Int32
     band: Int32
     """Column tiles that the scheduler walks side by side; see `scheduler.locate`."""
-    box: Int32
-    hint: Int32
+    box_rows: Int32
+    """Rows of x in one TMA load."""
+    stagger: Int32
+    """Stages by which the first of two cooperating warpgroups finishes a tile ahead of the second."""

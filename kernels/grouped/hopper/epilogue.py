@@ -4,6 +4,7 @@ For each of its blocks a warp holds a strip of 8 columns. A lane has column lane
 8 rows the two from 2 · (lane % 4).
 """
 
+from itertools import product
 from typing import Any, NamedTuple
 
 import cutlass
@@ -27,6 +28,18 @@ class TileSide(NamedTuple):
 
 def _thread() -> Int32:
     return cute.arch.thread_idx()[0] & 127
+
+
+def _scales(t: Tiling, group: Int32) -> Int32:
+    return shared(tiling.ROW_SCALES + 4 * t.tile_m * group)
+
+
+def _buffer(t: Tiling, group: Int32, row: Int32, column: Int32) -> Int32:
+    return shared(t.buffers_start + group * t.buffer_bytes + row * t.plane_pitch + 2 * column)
+
+
+def _address(matrix: cute.Tensor, row: Int32, column: Int32) -> Int64:
+    return Int64(matrix.iterator.toint()) + 2 * (Int64(row) * matrix.stride[0] + Int64(column))
 
 
 def _strip_column(t: Tiling, strip: int) -> Int32:
@@ -99,21 +112,17 @@ def _activate(t: Tiling, constants: Any, gate: Float32, up: Float32) -> Float32:
     return up * (0.5 * gate * cute.math.tanh(z, approx=True) + 0.5 * gate)
 
 
-def _stage_chunk(
-    t: Tiling,
-    a: Arguments,
-    accumulators: cute.Tensor,
-    side: TileSide,
-    scales: Int32,
-    buffer: Int32,
-    chunk: int,
+def _stage_rows(
+    t: Tiling, a: Arguments, accumulators: cute.Tensor, side: TileSide, group: Int32, first: int, end: int
 ) -> None:
-    """Finish one chunk of rows and write it to the buffer's planes, a row of the output to a row."""
-    lane, octets = cute.arch.lane_idx(), t.chunk_rows // 8
-    for strip in range(t.blocks):
+    """Finish these rows of the tile and write them to the buffer's planes, 32 to an instruction."""
+    lane = cute.arch.lane_idx()
+    for start, strip in product(range(first, end, 32), range(t.blocks)):
+        count = min(32, end - start)
         words = []  # (octet, plane)
-        for octet in range(chunk * octets, (chunk + 1) * octets):
-            prob = ptx.load("shared", scales + 32 * octet + 8 * (lane & 3), 2, Float32) if t.prob else ()
+        for octet in range(start // 8, (start + count) // 8):
+            scales = _scales(t, group) + 32 * octet + 8 * (lane & 3)
+            prob = ptx.load("shared", scales, 2, Float32) if t.prob else ()
             rows = []
             for row in (0, 1):
                 pair = _gate_and_up(t, accumulators, strip, octet, row)
@@ -124,30 +133,42 @@ def _stage_chunk(
                 result = _activate(t, a.constants, *pair)
                 rows.append([result * prob[row] if t.prob else result, *(pair if t.preact else ())])
             words.append([ptx.pack(t.dtype, *values) for values in zip(*rows, strict=True)])
+        address = _buffer(t, group, lane & (count - 1), _strip_column(t, strip))
         for plane, matrices in enumerate(zip(*words, strict=True)):
-            row_address = buffer + (plane * t.chunk_rows + (lane & (t.chunk_rows - 1))) * t.plane_pitch
-            ptx.store_transposed(row_address + 2 * _strip_column(t, strip), matrices)
+            ptx.store_transposed(
+                address + (plane * t.buffer_rows + start % t.buffer_rows) * t.plane_pitch, matrices
+            )
 
 
-def _address(matrix: cute.Tensor, row: Int32, column: Int32) -> Int64:
-    return Int64(matrix.iterator.toint()) + 2 * (Int64(row) * matrix.stride[0] + Int64(column))
-
-
-def _store_vector(t: Tiling, a: Arguments, source: Int32, row: Int32, column: Int32) -> None:
-    ptx.store("global", _address(a.out, row, column), ptx.load("shared", source, 4))
-    if not t.preact:
-        return
-    vectors = [ptx.load("shared", source + plane * t.chunk_rows * t.plane_pitch, 4) for plane in (1, 2)]
-    columns = [_preact_column(t, a, column, half) for half in (0, 1)]
-    if t.layout == "interleaved":
-        mixed = [
-            Int32(cute.arch.prmt(*pair, pick))
-            for pair in zip(*vectors, strict=True)
-            for pick in (0x5410, 0x7632)
+def _write_rows(
+    t: Tiling, a: Arguments, tile: Tile, group: Int32, member: Int32, first: int, end: int
+) -> None:
+    """Copy the buffer to global memory, 16 bytes to a thread, leaving out what is beyond the group or N."""
+    row_vectors = 4 * t.blocks
+    row, offset = _thread() >> (row_vectors.bit_length() - 1), 8 * (_thread() & (row_vectors - 1))
+    column = tile.first_column + 32 * t.blocks * member + offset
+    rows_left = Int32(select_(column < a.out.shape[1], tile.rows - row, 0))
+    targets = [(a.out, column)]
+    if t.preact:
+        gates, ups = (_preact_column(t, a, column, half) for half in (0, 1))
+        targets += [(a.preact, gates), (a.preact, gates + 8 if t.layout == "interleaved" else ups)]
+    source = _buffer(t, group, row & (t.buffer_rows - 1) if t.tile_m == 16 else row, offset)
+    starts = range(first, end, 128 // row_vectors)
+    loaded = [
+        [
+            ptx.load("shared", source + (plane * t.buffer_rows + start - first) * t.plane_pitch, 4)
+            for plane in range(t.planes)
         ]
-        vectors, columns = [mixed[:4], mixed[4:]], [columns[0], columns[0] + 8]
-    for vector, place in zip(vectors, columns, strict=True):
-        ptx.store("global", _address(a.preact, row, place), vector)
+        for start in starts
+    ]
+    for start, vectors in zip(starts, loaded, strict=True):
+        if t.preact and t.layout == "interleaved":
+            pairs = zip(vectors[1], vectors[2], strict=True)
+            mixed = [Int32(cute.arch.prmt(*pair, pick)) for pair in pairs for pick in (0x5410, 0x7632)]
+            vectors[1:] = mixed[:4], mixed[4:]
+        for (matrix, place), vector in zip(targets, vectors, strict=True):
+            address = _address(matrix, tile.first_row + row, place) + 2 * start * matrix.stride[0]
+            ptx.store("global", address, vector, rows_left - start)
 
 
 @cute.jit
@@ -160,27 +181,21 @@ def store_tile(
     group: Int32,
     member: Int32,
 ) -> None:
-    scales = shared(tiling.ROW_SCALES + 4 * t.tile_m * group)
     for turn in range_constexpr(len(side.prob)):
-        if 128 * turn + _thread() < t.tile_m:
-            ptx.store("shared", scales + 4 * (128 * turn + _thread()), [side.prob[turn]])
-    # The scales are in place, and every warp has finished reading the previous tile's buffers.
-    cute.arch.barrier(barrier_id=_BUFFER_BARRIERS + group, number_of_threads=128)
-    row_vectors = 4 * t.blocks
-    row, vector = _thread() >> (row_vectors.bit_length() - 1), _thread() & (row_vectors - 1)
-    column = tile.first_column + 32 * t.blocks * member + 8 * vector
-    rows = Int32(select_(column < a.out.shape[1], tile.rows, 0))
-    for chunk in range_constexpr(t.tile_m // t.chunk_rows):
-        if chunk * t.chunk_rows < tile.rows:
-            # With two buffers, one barrier a chunk is enough.
-            buffer = shared(t.buffers_start + (2 * group + chunk % 2) * t.buffer_bytes)
-            _stage_chunk(t, a, accumulators, side, scales, buffer, chunk)
+        row = 128 * turn + _thread()
+        ptx.store("shared", _scales(t, group) + 4 * row, [side.prob[turn]], t.tile_m - row)
+    # Rows past the tile's end are skipped in runs this long: shorter ones would leave the pipelines idle.
+    run = 64 // t.blocks
+    for first in range_constexpr(0, t.tile_m, t.buffer_rows):
+        end = min(first + t.buffer_rows, t.tile_m)
+        if first < tile.rows:
+            # The scales are in place, and every warp has finished reading the buffer.
             cute.arch.barrier(barrier_id=_BUFFER_BARRIERS + group, number_of_threads=128)
-            for first in range_constexpr(0, t.chunk_rows, 128 // row_vectors):
-                place = chunk * t.chunk_rows + first + row
-                if place < rows:
-                    source = buffer + (first + row) * t.plane_pitch + 16 * vector
-                    _store_vector(t, a, source, tile.first_row + place, column)
+            for start in range_constexpr(first, end, run):
+                if start < tile.rows:
+                    _stage_rows(t, a, accumulators, side, group, start, min(start + run, end))
+            cute.arch.barrier(barrier_id=_BUFFER_BARRIERS + group, number_of_threads=128)
+            _write_rows(t, a, tile, group, member, first, end)
 
 
 @cute.jit

@@ -53,29 +53,26 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
 
     @cute.jit
     def launch(
-        x,
-        w,
-        offsets,
-        out,
-        preact,
-        bias,
-        alpha,
-        prob,
-        gather,
-        constants,
-        stages,
-        band,
-        blocks,
-        box,
-        hint,
-        promotion,
-        stream,
-    ):  # type: ignore[no-untyped-def]
-        sides = [
-            Side(*side) if const_expr(side is not None) else None for side in (bias, alpha, prob, gather)
-        ]
-        a = Arguments(x, offsets, out, preact, *sides, constants, stages, band, box, hint)
-        _grouped_gemm(t, a, operands.map_weights(t, w, promotion), operands.map_rows(t, x, box)).launch(
+        x: cute.Tensor,
+        w: cute.Tensor,
+        offsets: cute.Tensor,
+        out: cute.Tensor,
+        preact: Any,
+        bias: Any,
+        alpha: Any,
+        prob: Any,
+        gather: Any,
+        constants: Any,
+        stages: Int32,
+        band: Int32,
+        box_rows: Int32,
+        stagger: Int32,
+        blocks: Int32,
+        stream: Any,
+    ) -> None:
+        sides = [None if const_expr(side is None) else Side(*side) for side in (bias, alpha, prob, gather)]
+        a = Arguments(x, offsets, out, preact, *sides, constants, stages, band, box_rows, stagger)
+        _grouped_gemm(t, a, operands.map_weights(t, w), operands.map_rows(x, box_rows)).launch(
             grid=(blocks, 1, 1),
             block=(t.threads, 1, 1),
             cluster=(t.cluster_size, 1, 1) if const_expr(t.cluster_size > 1) else None,
@@ -93,11 +90,11 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
     return launch, [
         fake(2, 1),
         fake(3, 2 if t.w_major == "k" else 1),
-        make_fake_tensor(Int32, (cute.sym_int32(),), (cute.sym_int64(),), assumed_align=4),
+        make_fake_tensor(Int32, (cute.sym_int32(),), (1,), assumed_align=4),
         fake(2, 1),
         fake(2, 1) if t.preact else None,
         *(side if given else None for given in (t.bias, t.alpha, t.prob, t.gather)),
         (Float32(0),) * 4 if t.activation == "swiglu_clamped" else None,
-        *[Int32(0)] * 6,
+        *[Int32(0)] * 5,
         make_fake_stream(use_tvm_ffi_env_stream=True),
     ]

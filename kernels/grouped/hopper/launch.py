@@ -27,16 +27,19 @@ def _side(tensor: Tensor) -> tuple[int, int, int, int]:
     return tensor.data_ptr(), strides[0] * width, strides[-1] * width, width
 
 
+def _box_rows(tile_m: int, problem: Problem) -> int:
+    """About a group's rows: whatever a box holds beyond them is loaded for nothing, or slowly zero-filled."""
+    typical = (2 << max(problem["rows"] - 1, 0).bit_length()) // problem["experts"]
+    return min(32, tile_m, 1 << max(typical, tile_m // 8).bit_length() - 1)
+
+
 def bind(config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
     cluster_size = config["cluster"][0] * config["cluster"][1]
-    stages, band = config["stages"], config["band"]
+    stages, band, box_rows = config["stages"], config["band"], _box_rows(config["tile_m"], problem)
+    # With a short K the first warpgroup could get a whole tile ahead, and signal the second twice.
+    stagger = config["stagger"] if problem["k"] > 2 * stages * config["tile_k"] else 0
     blocks = device.sm_count - device.sm_count % cluster_size
     clamped = problem["activation"] == "swiglu_clamped"
-    box, hint, promotion = (
-        config.get("box", min(32, config["tile_m"])),
-        config.get("hint", 1),
-        config.get("promotion", 2),
-    )
 
     def launch(
         x: Tensor,
@@ -63,10 +66,9 @@ def bind(config: Config, problem: Problem, device: Device, compiled: Any) -> Lau
             constants if clamped else None,
             stages,
             band,
+            box_rows,
+            stagger,
             blocks,
-            box,
-            hint,
-            promotion,
         )
 
     return launch if problem["aligned"] else _through_copies(launch, problem)
@@ -109,7 +111,7 @@ def _through_copies(launch: Launch, problem: Problem) -> Launch:
         if wide_n != n and bias is not None:
             wide_bias = bias.new_zeros((len(bias), 2 * wide_n))
             columns(wide_bias).copy_(columns(bias))
-        launch(wide_x, wide_w, offsets, wide_out, wide_preact, wide_bias, *rest)
+        launch(wide_x, wide_w, offsets.contiguous(), wide_out, wide_preact, wide_bias, *rest)
         if wide_out is not out:
             out.copy_(wide_out[:, :n])
         if wide_preact is not preact and preact is not None and wide_preact is not None:

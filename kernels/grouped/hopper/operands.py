@@ -6,11 +6,12 @@ A thread's accumulators cover weight rows r and r + 8 of a block. With K contigu
 
 from typing import Any
 
+import cutlass
 from cutlass import Int32, Int64, cute, select_
 from cutlass.experimental.cuda import tensor_map
 
-from tuner.kernels.grouped.hopper.arguments import ELEMENTS
-from tuner.kernels.grouped.hopper.ring import shared
+from tuner.kernels.grouped.hopper.arguments import ELEMENTS, Arguments
+from tuner.kernels.grouped.hopper.ring import Tile, shared
 from tuner.kernels.grouped.hopper.tiling import BLOCK, MAX_STAGES, Tiling
 
 
@@ -19,7 +20,7 @@ def _swizzle_span(t: Tiling) -> int:
     return 32 if (t.w_major, t.layout) == ("n", "blocks32") else 64
 
 
-def _encode(tensor: cute.Tensor, dimensions: list[tuple[Any, Any, Any]], promotion: Any) -> Any:
+def _encode(tensor: cute.Tensor, dimensions: list[tuple[Any, Any, Any]]) -> Any:
     """A tensor map from each dimension's (size, stride in elements, box), the contiguous one first."""
     sizes, strides, box = zip(*dimensions, strict=True)
     # A dimension of size 1 may report any stride; TMA wants a positive multiple of 16 bytes.
@@ -31,15 +32,15 @@ def _encode(tensor: cute.Tensor, dimensions: list[tuple[Any, Any, Any]], promoti
         units,
         box,
         swizzle=tensor_map.TensorMapSwizzle.s128b if box[0] == 64 else tensor_map.TensorMapSwizzle.s64b,
-        l2_promotion=promotion,
+        l2_promotion=tensor_map.TensorMapL2Promotion.l2_128b,
     )
 
 
-def map_rows(t: Tiling, x: cute.Tensor, box: Any) -> Any:
-    return _encode(x, [(x.shape[1], 1, BLOCK), (x.shape[0], x.stride[0], box)], 2)
+def map_rows(x: cute.Tensor, box_rows: Int32) -> Any:
+    return _encode(x, [(x.shape[1], 1, BLOCK), (x.shape[0], x.stride[0], box_rows)])
 
 
-def map_weights(t: Tiling, w: cute.Tensor, promotion: Any) -> Any:
+def map_weights(t: Tiling, w: cute.Tensor) -> Any:
     """A map whose box is one block of a slab; `block_coordinates` addresses it."""
     n, k = w.shape[1] >> 1, w.shape[2]
     if t.w_major == "k":
@@ -57,17 +58,21 @@ def map_weights(t: Tiling, w: cute.Tensor, promotion: Any) -> Any:
             "interleaved": [(2 * n, 1, BLOCK), depth],
             "blocks32": [(32, 1, 32), depth, (n >> 5, 64, 2), (2, 32, 1)],
         }[t.layout]
-    return _encode(w, [*inner, (w.shape[0], w.stride[0], 1)], promotion)
+    return _encode(w, [*inner, (w.shape[0], w.stride[0], 1)])
 
 
-def block_coordinates(t: Tiling, expert: Int32, first_column: Int32, block: Any, k: Int32) -> list[Any]:
-    if t.split_gates:
-        column, half = first_column + BLOCK * (block >> 1), block & 1
-        return [column, k, half, expert] if t.layout == "halves" else [0, k, column >> 5, half, expert]
-    column = first_column + BLOCK // 2 * block
-    if t.w_major == "n":
-        return [2 * column, k, expert]
-    return [k, 0, 0, column >> (2 if t.layout == "blocks32" else 3), expert]
+def block_coordinates(t: Tiling, a: Arguments, tile: Tile, block: Any, k: Int32) -> list[Any]:
+    width = BLOCK if t.split_gates else BLOCK // 2
+    column = tile.first_column + width * (block >> 1 if t.split_gates else block)
+    # TMA is slow to fill a box with zeros, so a block past the last column reads the last block again.
+    column = cutlass.min(column, (a.out.shape[1] - 1) & -width)
+    if t.w_major == "k":
+        return [k, 0, 0, column >> (2 if t.layout == "blocks32" else 3), tile.expert]
+    return {
+        "halves": [column, k, block & 1, tile.expert],
+        "interleaved": [2 * column, k, tile.expert],
+        "blocks32": [0, k, column >> 5, block & 1, tile.expert],
+    }[t.layout]
 
 
 def slab_address(t: Tiling, slab: Any) -> Int32:

@@ -16,13 +16,12 @@ def produce(t: Constexpr[Tiling], a: Arguments, w_map: Any, x_map: Any, warp: In
     s = scheduler.plan(t, a)
     if const_expr(t.cluster_size > 1):
         cute.arch.cluster_wait()
-    normal, streaming = ptx.l2_policy("evict_normal"), ptx.l2_policy("evict_first")
     stage, phase = Int32(0), Int32(1)
     index = s.first
     while index < s.row_tiles * s.column_tiles:
         tile, readers = scheduler.locate(t, a, s, index)
         # Weights that no other tile reads should not push x out of L2.
-        policy = Int64(select_((readers == 1) & (a.hint != 0), streaming, normal))
+        policy = Int64(select_(readers == 1, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL)))
         sources = _source_rows(t, a, tile) if const_expr(t.gather) else None
         for k in cutlass.range(0, a.x.shape[1], t.tile_k, unroll=1):
             cute.arch.mbarrier_wait(ring.empty(stage), phase)
@@ -30,7 +29,7 @@ def produce(t: Constexpr[Tiling], a: Arguments, w_map: Any, x_map: Any, warp: In
                 with cute.arch.elect_one():
                     if k == 0:
                         ring.write_note(stage, tile)
-                    _load_boxes(t, a, w_map, x_map, tile, stage, k, policy, normal)
+                    _load_boxes(t, a, w_map, x_map, tile, stage, k, policy)
             if const_expr(t.gather):
                 _gather_rows(t, a, sources, tile.rows, stage, k)
             stage, phase = ring.advance(stage, phase, a.stages)
@@ -48,29 +47,28 @@ def _load_boxes(
     stage: Int32,
     k: Int32,
     w_policy: Int64,
-    x_policy: Int64,
 ) -> None:
     """Of an operand that the cluster shares, each block loads every other box and sends it to both."""
     w_sharers, x_sharers = t.cluster
     rank = cute.arch.block_idx()[0]
     # The last box may run past the group: rows are independent, and the epilogue masks them.
-    rows = Int32(0) if const_expr(t.gather) else (tile.rows + a.box - 1) & -a.box
+    rows = Int32(0) if const_expr(t.gather) else (tile.rows + a.box_rows - 1) & -a.box_rows
     cute.arch.mbarrier_arrive_and_expect_tx(ring.full(stage), (t.tile_n + rows) * t.tile_k * 2)
     barrier = Int32(ring.full(stage).toint())
     for turn in range_constexpr(t.tile_n // BLOCK // w_sharers):
         block = turn * w_sharers + (rank & (w_sharers - 1))
         for slab in range_constexpr(t.slabs):
             target = operands.slab_address(t, stage * t.slabs + slab) + block * (BLOCK * 128)
-            at = operands.block_coordinates(t, tile.expert, tile.first_column, block, k + slab * BLOCK)
+            at = operands.block_coordinates(t, a, tile, block, k + slab * BLOCK)
             ptx.tma_load(target, w_map, at, barrier, w_policy, w_sharers > 1)
     if const_expr(not t.gather):
-        row = (rank & (x_sharers - 1)) * a.box
+        row = (rank & (x_sharers - 1)) * a.box_rows
         while row < rows:
             for slab in range_constexpr(t.slabs):
                 target = operands.slab_address(t, stage * t.slabs + slab) + (t.tile_n + row) * 128
                 at_row = [k + slab * BLOCK, tile.first_row + row]
-                ptx.tma_load(target, x_map, at_row, barrier, x_policy, x_sharers > 1)
-            row += x_sharers * a.box
+                ptx.tma_load(target, x_map, at_row, barrier, Int64(ptx.EVICT_NORMAL), x_sharers > 1)
+            row += x_sharers * a.box_rows
 
 
 @cute.jit

@@ -6,13 +6,14 @@ from typing import Any
 from cutlass import Float32, Int32, Int64
 from cutlass.cute.arch import inline_ptx
 
+# L2 policies for TMA, as CUTLASS encodes them. `createpolicy` has an evict_normal too, but operands that many
+# blocks read come up to 20% slower under it.
+EVICT_NORMAL = 0x1000000000000000
+EVICT_FIRST = 0x12F0000000000000
+
 
 def _operands(first: int, count: int, kind: str = "r") -> str:
     return "{ " + ", ".join(f"{{${kind}{first + i}}}" for i in range(count)) + " }"
-
-
-def l2_policy(priority: str) -> Int64:
-    return inline_ptx(f"createpolicy.fractional.L2::{priority}.b64 {{$w0}}, 1.0;", write_only_types=[Int64])
 
 
 def prefetch_tensor_map(tensor_map: Any) -> None:
@@ -58,10 +59,13 @@ def load(space: str, address: Any, count: int, kind: Any = Int32) -> Any:
     )
 
 
-def store(space: str, address: Any, words: Sequence[Any]) -> None:
+def store(space: str, address: Any, words: Sequence[Any], room: Any = 1) -> None:
+    """Store 32-bit words in one access if `room` is positive, with no branch."""
     vector = f".v{len(words)}" if len(words) > 1 else ""
     inline_ptx(
-        f"st.{space}{vector}.b32 [{{$r0}}], {_operands(1, len(words))};", read_only_args=[address, *words]
+        "{ .reg .pred p; setp.gt.s32 p, {$r1}, 0; "
+        f"@p st.{space}{vector}.b32 [{{$r0}}], {_operands(2, len(words))}; }}",
+        read_only_args=[address, Int32(room), *words],
     )
 
 

@@ -71,9 +71,14 @@ class Tiling:
         return self.blocks * self.tile_m // 2
 
     @property
-    def chunk_rows(self) -> int:
-        """Rows that move at a time: in one TMA box, and through the epilogue's buffer."""
-        return min(self.tile_m, 32)
+    def planes(self) -> int:
+        """Matrices that the epilogue writes: the result, and maybe the gates and the ups."""
+        return 3 if self.preact else 1
+
+    @property
+    def buffer_rows(self) -> int:
+        """Rows that pass through a warpgroup's epilogue buffer at a time."""
+        return min(self.tile_m, (64 if self.preact else 128) // self.blocks)
 
     @property
     def slabs(self) -> int:
@@ -91,8 +96,7 @@ class Tiling:
 
     @property
     def buffer_bytes(self) -> int:
-        """One of a warpgroup's two epilogue buffers: a plane for the result, and maybe for gate and up."""
-        return self.chunk_rows * self.plane_pitch * (3 if self.preact else 1)
+        return self.planes * self.buffer_rows * self.plane_pitch
 
     @property
     def buffers_start(self) -> int:
@@ -101,7 +105,7 @@ class Tiling:
     @cached_property
     def stages_start(self) -> int:
         """The swizzle pattern repeats every 1024 bytes, so stages start at a multiple of that."""
-        return -(-(self.buffers_start + 2 * self.warpgroups * self.buffer_bytes) // 1024) * 1024
+        return -(-(self.buffers_start + self.warpgroups * self.buffer_bytes) // 1024) * 1024
 
     @property
     def most_stages(self) -> int:
