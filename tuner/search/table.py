@@ -1,0 +1,20 @@
+"""Splits CSV text, as people and spreadsheets save it, into rows."""
+
+import csv
+import io
+from collections.abc import Iterator
+
+from tuner.spec.errors import InputError
+
+
+def csv_rows(text: str) -> Iterator[tuple[int, list[str]]]:
+    """The line number and trimmed cells of each row that is neither empty nor a comment."""
+    delimiter = max(",;\t", key=text.count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and not cells[0].startswith("# "):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"line {reader.line_num}: {error}") from None
