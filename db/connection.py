@@ -15,7 +15,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from tuner.db.models import metadata
 from tuner.spec import settings
-from tuner.spec.errors import InputError, StorageError
+from tuner.spec.errors import InputError, ReadOnlyError, StorageError
 
 SCHEMAS = ("0001",)
 """Every released schema, oldest first."""
@@ -73,7 +73,7 @@ class Database:
     def writing(self) -> Iterator[Connection]:
         """A transaction that has the database to itself among writers, so revisions commit in order."""
         if self._mode == "read":
-            raise StorageError(f"the database {self.name} is open read-only")
+            raise ReadOnlyError(f"the database {self.name} is open read-only")
         with self._explained(), self._engine.begin() as connection:
             if self._path:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -86,7 +86,7 @@ class Database:
         folder_is_writable = os.access(path.parent, os.W_OK)
         if self._mode != "read":
             if path.exists() and not (os.access(path, os.W_OK) and folder_is_writable):
-                raise StorageError(f"the database {path} is read-only: allow writing, or set TUNER_DB")
+                raise ReadOnlyError(f"the database {path} is read-only: allow writing, or set TUNER_DB")
             path.parent.mkdir(parents=True, exist_ok=True)
         elif not path.exists():
             return self._open_empty()

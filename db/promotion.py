@@ -4,11 +4,23 @@ import json
 import time
 from collections.abc import Mapping
 
-from sqlalchemy import ColumnElement, Connection, and_, bindparam, func, insert, or_, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    FromClause,
+    and_,
+    bindparam,
+    func,
+    insert,
+    or_,
+    select,
+    update,
+)
 
 from tuner.db.models import revisions, winners
 from tuner.db.rows import Row, provenance_of
 from tuner.spec.config import config_key
+from tuner.spec.errors import UnknownRevisionError
 from tuner.spec.records import Provenance
 
 _STANDING = select(winners).where(winners.c.key_id == bindparam("key"), winners.c.replaced_in.is_(None))
@@ -19,11 +31,22 @@ def head(connection: Connection) -> int:
     return connection.scalar(select(func.max(revisions.c.id))) or 0
 
 
-def standing_at(revision: int | None) -> ColumnElement[bool]:
+def existing_revision(connection: Connection, revision: int | None) -> int:
+    """The revision, by default the latest, once it is found to exist."""
+    latest = head(connection)
+    if not revision:
+        return latest if revision is None else 0
+    if not (0 < revision <= latest and connection.scalar(select(revisions.c.id).filter_by(id=revision))):
+        raise UnknownRevisionError(f"there is no revision {revision}: the latest is {latest}")
+    return revision
+
+
+def standing_at(revision: int | None, table: FromClause = winners) -> ColumnElement[bool]:
     """The condition that a winner stands at a revision, by default the latest."""
+    unreplaced = table.c.replaced_in.is_(None)
     if revision is None:
-        return winners.c.replaced_in.is_(None)
-    return and_(winners.c.revision <= revision, or_(standing_at(None), winners.c.replaced_in > revision))
+        return unreplaced
+    return and_(table.c.revision <= revision, or_(unreplaced, table.c.replaced_in > revision))
 
 
 def standing_row(connection: Connection, key_id: int) -> Row | None:

@@ -45,14 +45,13 @@ class Store(Database):
             row = connection.execute(query).mappings().first()
         return (rows.key_of(row), rows.trial_of(row)) if row else None
 
+    def searched(self, **only: str | None) -> list[Key]:
+        """The keys that have trials, by `op`, `arch` or `gpu`."""
+        return self._searched(*rows.matching(**only))
+
     def neighbours(self, key: Key) -> list[Key]:
         """Other keys with trials that differ from `key` only in sizes or device, the most alike first."""
-        query = select(*rows.KEY).where(
-            *rows.matching(op=key.op, version=key.version, exact=exact_text(key.bucket)),
-            exists().where(models.trials.c.key_id == keys.c.id),
-        )
-        with self.reading() as connection:
-            found = [rows.key_of(row) for row in connection.execute(query.order_by(keys.c.id)).mappings()]
+        found = self._searched(*rows.matching(op=key.op, version=key.version, exact=exact_text(key.bucket)))
         return sorted(
             (other for other in found if other != key),
             key=lambda other: (
@@ -87,10 +86,23 @@ class Store(Database):
             connection.execute(delete(models.misses).where(rows.is_key(winner.key, models.misses)))
             return replace(winner, revision=promotion.commit_revision(connection, {key_id: row}, "sweep"))
 
+    def withdraw(self, key: Key, over: Winner | None = None) -> None:
+        """Leave the key with no winner, as a new revision, unless another than `over` stands by now."""
+        with self.writing() as connection:
+            key_id = rows.key_id(connection, key)
+            standing = promotion.standing_row(connection, key_id)
+            if standing and (over is None or over.revision == standing["revision"]):
+                promotion.commit_revision(connection, {key_id: None}, "sweep", "failed verification")
+
     def revision(self) -> int:
         """The latest revision; 0 before the first."""
         with self.reading() as connection:
             return promotion.head(connection)
+
+    def _searched(self, *conditions: ColumnElement[bool]) -> list[Key]:
+        query = select(*rows.KEY).where(*conditions, exists().where(models.trials.c.key_id == keys.c.id))
+        with self.reading() as connection:
+            return [rows.key_of(row) for row in connection.execute(query.order_by(keys.c.id)).mappings()]
 
     def _winners(self, *conditions: ColumnElement[bool]) -> list[Winner]:
         query = select(models.winners, *rows.KEY).join(keys).where(*conditions).order_by(keys.c.id)

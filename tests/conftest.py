@@ -1,4 +1,8 @@
+import sys
+
 import pytest
+
+pytest_plugins = ["tests.support.fixtures"]
 
 
 def pytest_collection_modifyitems(items):
@@ -14,8 +18,15 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def private_settings(tmp_path, tmp_path_factory, monkeypatch):
-    """Each test has its own database; compiled kernels are shared by the run."""
+    """Each test has its own database, cache folder and runtime state; compiled kernels are shared."""
     for name in ("TUNER_URL", "TUNER_TOKEN", "TUNER_PUBLISH_TOKEN", "TUNER_REVISION"):
         monkeypatch.delenv(name, raising=False)
+    kernels, cache = tmp_path_factory.getbasetemp() / "kernels", tmp_path_factory.mktemp("cache")
+    kernels.mkdir(exist_ok=True)
+    (cache / "kernels").symlink_to(kernels)
     monkeypatch.setenv("TUNER_DB", f"sqlite:///{tmp_path}/tuner.db")
-    monkeypatch.setenv("TUNER_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.setenv("TUNER_CACHE_DIR", str(cache))
+    yield
+    for name in ("session", "dispatch", "misses", "notices"):
+        if module := sys.modules.get(f"tuner.runtime.{name}"):
+            module.reset()

@@ -1,21 +1,28 @@
 """Autotuning for GPU kernels. Names load on first use, so importing the package costs nothing."""
 
 from importlib import import_module
+from typing import Any
 
 _HOMES = {
     "Case": "tuner.spec.operator",
+    "Choice": "tuner.spec.choice",
     "CuteKernel": "tuner.spec.operator",
+    "Dispatcher": "tuner.runtime.dispatch",
     "Field": "tuner.spec.problem",
     "Operator": "tuner.spec.operator",
     "TunerError": "tuner.spec.errors",
     "Work": "tuner.spec.device",
+    "cache_info": "tuner.runtime.kernel_cache",
     "grid": "tuner.spec.config",
+    "lookup": "tuner.runtime.session",
+    "preload": "tuner.runtime.preload",
+    "refresh": "tuner.runtime.session",
     "sweep": "tuner.search.sweep",
 }
 __all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> object:
+def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

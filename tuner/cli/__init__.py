@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tuner.cli import database, sweep
+from tuner.cli import database, history, lookup, serve, sweep
 from tuner.cli.output import printable
 from tuner.spec.errors import InputError, TunerError
 
@@ -17,6 +17,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(sweep.app)
+app.add_typer(lookup.app)
+app.add_typer(serve.app)
+app.add_typer(history.app)
 app.add_typer(database.app)
 
 

@@ -9,7 +9,7 @@ from typing import Self
 from tuner.measure import child
 from tuner.measure.failures import Failure
 from tuner.measure.worker import Worker, wait
-from tuner.runtime.kernel_cache import compile_kernel, object_path
+from tuner.runtime.kernel_cache import compile_kernel, is_whole, object_path
 from tuner.spec.config import Config
 from tuner.spec.device import Device
 from tuner.spec.errors import StorageError
@@ -64,7 +64,7 @@ class CompilePool:
         if binary is None:
             return True
         if binary not in self._wanted:
-            self._wanted[binary] = binary.path.exists()
+            self._wanted[binary] = is_whole(binary.path)
             if self._wanted[binary]:
                 self._results[binary] = None
         return self._wanted[binary]

@@ -2,13 +2,16 @@
 
 import hashlib
 import os
-from functools import lru_cache
+import platform
+import threading
+from collections import OrderedDict
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-from filelock import FileLock
-
+from tuner.runtime.files import replacing
+from tuner.runtime.notices import warn_once
 from tuner.spec.config import Config, config_key
 from tuner.spec.device import Device
 from tuner.spec.operator import CuteKernel, Launch, Operator
@@ -16,38 +19,135 @@ from tuner.spec.problem import Problem
 from tuner.spec.provenance import source_hash, version
 from tuner.spec.settings import cache_dir
 
+_DIGEST_BYTES = 32
+# The compiler keeps global state: one thread uses it at a time, and a fork waits until it is at rest.
+_compiler = threading.RLock()
 
-def build(op: Operator, config: Config, problem: Problem, device: Device) -> Launch:
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    size: int
+    capacity: int
+    kept: int
+    """Kernels that dispatch has handed out, which stay loaded."""
+
+
+class LoadedKernels:
+    """The kernels used last. Dropping one unloads its code from the GPU, which would break a CUDA graph that
+    has captured it, so those that reach a caller's hands are kept for good, outside the bound."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._hits, self._misses = capacity, 0, 0
+        self._recent: OrderedDict[str, Any] = OrderedDict()
+        self._kept: dict[str, Any] = {}
+        self.lock = threading.Lock()
+
+    def get(self, name: str, for_good: bool) -> Any:
+        with self.lock:
+            function = self._kept.get(name, self._recent.get(name))
+            if function is None:
+                self._misses += 1
+                return None
+            self._hits += 1
+        return self.put(name, function, for_good)
+
+    def put(self, name: str, function: Any, for_good: bool) -> Any:
+        """Returns the function to use, which is another thread's if that came first."""
+        with self.lock:
+            function = self._recent.pop(name, function)
+            if for_good or name in self._kept:
+                return self._kept.setdefault(name, function)
+            self._recent[name] = function
+            if len(self._recent) > self._capacity:
+                self._recent.popitem(last=False)
+            return function
+
+    def info(self) -> CacheInfo:
+        with self.lock:
+            return CacheInfo(self._hits, self._misses, len(self._recent), self._capacity, len(self._kept))
+
+
+_loaded = LoadedKernels(256)
+
+
+def cache_info() -> CacheInfo:
+    """Hits and misses of the memory cache of compiled kernels. A signature asks it only on its first call."""
+    return _loaded.info()
+
+
+def build(op: Operator, config: Config, problem: Problem, device: Device, for_good: bool = False) -> Launch:
     """The config as a callable, compiling its kernel if the cache lacks it."""
     kernel = op.kernel(config, problem, device)
-    return op.bind(config, problem, device, kernel and _load(compile_kernel(op, kernel, device.arch)))
+    return op.bind(config, problem, device, kernel and load_kernel(op, kernel, device.arch, for_good))
 
 
 def object_path(op: Operator, kernel: CuteKernel, arch: str) -> Path:
-    parts = (source_hash(op), kernel.builder, config_key(dict(kernel.params)), version("nvidia-cutlass-dsl"))
-    return cache_dir() / "kernels" / arch / f"k{hashlib.sha256('|'.join(parts).encode()).hexdigest()[:32]}.o"
+    code = (source_hash(op), kernel.builder, config_key(dict(kernel.params)))
+    target = (arch, platform.machine(), version("nvidia-cutlass-dsl"))
+    name = hashlib.sha256("|".join(code + target).encode()).hexdigest()[:32]
+    return cache_dir() / "kernels" / arch / f"k{name}.o"
 
 
 def compile_kernel(op: Operator, kernel: CuteKernel, arch: str) -> Path:
-    """Make sure that the kernel's object file exists. This needs no GPU."""
+    """Make sure that the kernel's object file exists and is whole. This needs no GPU."""
     path = object_path(op, kernel, arch)
-    if path.exists():
+    if is_whole(path):
         return path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            from cutlass import cute
+    from filelock import FileLock
 
-            function, args = resolve_name(kernel.builder)(**dict(kernel.params))
-            compiled = cute.compile(function, *args, options=f"--enable-tvm-ffi --gpu-arch {arch}")
-            partial = path.with_suffix(".part")
-            compiled.export_to_c(str(partial), function_name=path.stem)
-            os.replace(partial, path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _compiler, FileLock(path.with_suffix(".lock")):
+        if not is_whole(path):
+            if path.exists():
+                warn_once("damaged", f"the cached kernel {path} is damaged: compiling it again")
+            _compile(kernel, arch, path)
     return path
 
 
-@lru_cache(maxsize=512)
+def load_kernel(op: Operator, kernel: CuteKernel, arch: str, for_good: bool = False) -> Any:
+    path = object_path(op, kernel, arch)
+    if (function := _loaded.get(path.stem, for_good)) is not None:
+        return function
+    try:
+        function = _load(compile_kernel(op, kernel, arch))
+    except OSError as error:
+        with _compiler, TemporaryDirectory() as folder:
+            function = _load(_compile(kernel, arch, Path(folder, path.name)))
+        warn_once("cache", f"cannot write to the cache folder {cache_dir()}: {error}")
+    return _loaded.put(path.stem, function, for_good)
+
+
+def is_whole(path: Path) -> bool:
+    """Whether the file ends with the digest of what comes before. The loader can crash on a damaged one."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
+
+
+def _compile(kernel: CuteKernel, arch: str, path: Path) -> Path:
+    from cutlass import cute
+
+    function, args = resolve_name(kernel.builder)(**dict(kernel.params))
+    compiled = cute.compile(function, *args, options=f"--enable-tvm-ffi --gpu-arch {arch}")
+    with replacing(path) as partial:
+        compiled.export_to_c(str(partial), function_name=path.stem)
+        content = partial.read_bytes()
+        partial.write_bytes(content + hashlib.sha256(content).digest())
+    return path
+
+
 def _load(path: Path) -> Any:
     from cutlass import cute
 
     return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[path.stem]
+
+
+def _in_child() -> None:
+    _compiler.release()
+    _loaded.lock = threading.Lock()
+
+
+os.register_at_fork(before=_compiler.acquire, after_in_parent=_compiler.release, after_in_child=_in_child)

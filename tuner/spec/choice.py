@@ -1,13 +1,30 @@
 """What a lookup answers, and what dispatch notes when a bucket has no winner of its own."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from tuner.spec.config import Config, to_json
+from tuner.spec.keys import key_from_json, key_to_json
 from tuner.spec.problem import Bucket
 from tuner.spec.records import Key
 
 Source = Literal["tuned", "nearest", "heuristic"]
+MAX_MISSES = 10_000
+"""What a process, a cache folder or a database keeps. Those with the least at stake go first."""
+MISS_BATCH = 500
+MAX_CALLS = 2**53
+
+
+class FrozenConfig(dict[str, Any]):
+    """A config that many callers share. It is a dict, so that it prints, compares and serialises as one."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a choice's config is read-only: change a copy, made with dict(config)")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenConfig, (dict(self),)
 
 
 @dataclass(frozen=True)
@@ -47,3 +64,17 @@ class Miss:
     @property
     def at_stake_us(self) -> float:
         return self.calls * self.time_us
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **key_to_json(self.key),
+            "problem": self.problem,
+            "calls": self.calls,
+            "time_us": self.time_us,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Miss":
+        key = key_from_json(data)
+        hash(key)  # Refuses a bucket with nested values.
+        return cls(key, dict(data["problem"]), int(data["calls"]), float(data["time_us"]))

@@ -13,5 +13,13 @@ class UnknownOperatorError(InputError):
     """A name that no operator has."""
 
 
+class UnknownRevisionError(InputError):
+    """A revision that the database does not have."""
+
+
 class StorageError(TunerError):
     """A database, service or file that cannot be read or written."""
+
+
+class ReadOnlyError(StorageError):
+    """A database that could be read, but not written."""

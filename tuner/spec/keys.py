@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from tuner.spec.problem import Bucket
+from tuner.spec.problem import Bucket, Value
 from tuner.spec.records import Key
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+compact = json.JSONEncoder(separators=(",", ":")).encode
 Ranges = tuple[tuple[str, int, int], ...]
 
 
@@ -26,8 +27,13 @@ def read_ranges(text: str) -> Ranges:
     return Bucket.from_json(json.loads(text)).ranges
 
 
+@lru_cache(maxsize=16384)
+def read_exact(text: str) -> tuple[tuple[str, Value], ...]:
+    return Bucket.from_json(json.loads(text)).exact
+
+
 def read_key(op: str, version: int, arch: str, gpu: str, exact: str, ranges: str) -> Key:
-    return Key(op, version, arch, gpu, Bucket(tuple(sorted(json.loads(exact).items())), read_ranges(ranges)))
+    return Key(op, version, arch, gpu, Bucket(read_exact(exact), read_ranges(ranges)))
 
 
 def key_to_json(key: Key) -> dict[str, Any]:

@@ -76,6 +76,17 @@ class Bucket:
     def key(self) -> str:
         return json.dumps(self.to_json(), sort_keys=True, separators=(",", ":"))
 
+    def fits(self, fields: Mapping[str, str]) -> bool:
+        """Whether some problem of the bucket has these values, given as text."""
+        exact = {name: str(value).lower() for name, value in self.exact}
+        sizes = {name: range(low, high + 1) for name, low, high in self.ranges}
+        return all(
+            Field(name, minimum=0).read(text) in sizes[name]
+            if name in sizes
+            else exact.get(name) == text.lower()
+            for name, text in fields.items()
+        )
+
     def to_json(self) -> dict[str, Any]:
         return {**dict(self.exact), **{name: [low, high] for name, low, high in self.ranges}}
 
@@ -86,6 +97,11 @@ class Bucket:
             tuple((name, value) for name, value in items if not isinstance(value, list)),
             tuple((name, value[0], value[1]) for name, value in items if isinstance(value, list)),
         )
+
+
+def power_of_two_bounds(size: int) -> tuple[int, int]:
+    high = 1 << max(size - 1, 0).bit_length()
+    return high // 2 + 1, high
 
 
 def parse_shape(text: str) -> dict[str, str]:

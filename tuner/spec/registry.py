@@ -55,11 +55,13 @@ def installed() -> dict[str, str]:
 
 
 def load(reference: str | Operator) -> Operator:
-    """An operator by name, installed ones too, or as `package.module:object`. Only for the local user's text."""
+    """By name, installed operators too, or as `package.module:object`. Only for the local user's text."""
     if isinstance(reference, Operator):
         return reference
     if not isinstance(reference, str):
-        raise InputError(f"{reference!r:.80} is not an operator: give its name, or an instance of tuner.Operator")
+        raise InputError(
+            f"{reference!r:.80} is not an operator: give its name, or an instance of tuner.Operator"
+        )
     if ":" not in reference:
         if find(reference) or reference not in installed():
             return get(reference)

@@ -1,6 +1,8 @@
 """Settings, read from the environment each time they are needed."""
 
 import os
+from functools import lru_cache
+from ipaddress import ip_address
 from pathlib import Path
 
 from tuner.spec.errors import InputError
@@ -28,6 +30,18 @@ def database_url() -> str:
 def source_url() -> str | None:
     """Where the runtime reads winners, if not from the database: a service or an exported file."""
     return _given("TUNER_URL")
+
+
+def is_service(url: str | None) -> bool:
+    return url is not None and url.lower().startswith(("http:", "https:"))
+
+
+@lru_cache(maxsize=64)
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def token() -> str | None:

@@ -1,0 +1,111 @@
+"""Puts the service together."""
+
+import logging
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tuner.api.access import Access, body_limit, too_large
+from tuner.api.catalog import Catalog
+from tuner.api.dashboard import add_pages
+from tuner.api.metrics import Metrics
+from tuner.api.routes import add_routes, status_of
+from tuner.db.documents import describe
+from tuner.db.store import Store
+from tuner.spec.errors import StorageError, TunerError
+from tuner.spec.keys import compact
+from tuner.spec.provenance import version
+
+
+def create_app(store: Store, access: Access) -> FastAPI:
+    catalog = Catalog(store)
+    metrics = Metrics(catalog)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        stop = threading.Event()
+        threading.Thread(target=catalog.follow, args=(stop,), name="tuner-catalog", daemon=True).start()
+        yield
+        stop.set()
+        store.close()
+
+    # The interactive documentation pages would load their scripts from outside.
+    app = _Service(
+        title="cutedsl-tuner",
+        version=version("cutedsl-tuner"),
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+    )
+    add_routes(app, catalog, metrics)
+    add_pages(app, catalog, store)
+    app.add_exception_handler(TunerError, _explain)
+    app.add_exception_handler(RequestValidationError, _explain)
+    app.add_middleware(_Gate, access=access, metrics=metrics)
+    return app
+
+
+class _Service(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        description = super().openapi()
+        schemes = {scheme: {"type": "http", "scheme": scheme} for scheme in ("bearer", "basic")}
+        description["components"]["securitySchemes"] = schemes
+        description["security"] = [{scheme: []} for scheme in schemes]
+        return description
+
+
+class _Gate:
+    """Admits a request before its body is read, holds the body to its limit, and counts the reply."""
+
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+        self._app, self._access, self._metrics = app, access, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def counted(message: Message) -> None:
+            if "status" in message:
+                self._metrics.requests(getattr(scope.get("route"), "path", "none"), message["status"]).inc()
+            await send(message)
+
+        try:
+            self._access.admit(scope)
+            if scope["method"] == "POST":
+                receive = _limited(receive, body_limit(scope))
+        except HTTPException as error:
+            return await _reply(error.status_code, error.detail, error.headers)(scope, receive, counted)
+        await self._app(scope, receive, counted)
+
+
+def _limited(receive: Receive, limit: int) -> Receive:
+    size = 0
+
+    async def limited() -> Message:
+        nonlocal size
+        message = await receive()
+        if (size := size + len(message.get("body", b""))) > limit:
+            raise too_large(limit)
+        return message
+
+    return limited
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        return _reply(422, describe(error.errors()))
+    if isinstance(error, StorageError):  # Where the database is, clients need not know.
+        logging.getLogger("tuner").warning("%s", error)
+        return _reply(503, "the service cannot use its database: its log says why")
+    assert isinstance(error, TunerError)
+    return _reply(status_of(error), str(error))
+
+
+def _reply(status: int, detail: str, headers: Any = None) -> Response:
+    return Response(compact({"detail": detail}), status, headers, "application/json")

@@ -1,0 +1,116 @@
+"""The service's memory: every standing winner, kept level with the database."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from functools import lru_cache
+from urllib.parse import parse_qsl
+
+from tuner.db.connection import Database
+from tuner.db.entries import Mark, changes_since, serving_entries, standing_entries
+from tuner.runtime.devices import find_device
+from tuner.runtime.resolution import resolve, resolve_stored
+from tuner.runtime.snapshot import Snapshot, etag
+from tuner.spec import registry
+from tuner.spec.choice import Choice
+from tuner.spec.device import Device
+from tuner.spec.errors import InputError, StorageError
+from tuner.spec.keys import compact
+from tuner.spec.operator import Operator
+from tuner.spec.problem import Bucket
+
+POLL_S = 0.25
+MAX_QUERY_BYTES = 2000
+Answer = tuple[str, bytes]
+"""A choice's source, and the choice as JSON."""
+
+
+class View:
+    """One revision, with the answers that were already worked out from it."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.answer_query = lru_cache(16384)(self._answer_query)
+        self._resolve = lru_cache(16384)(self._resolve_bucket)
+        self.encoded = lru_cache(8)(self._encode)
+
+    def answer(self, name: str, arch: str | None, gpu: str | None, shape: Mapping[str, object]) -> Answer:
+        device = _device(arch, gpu)
+        if op := registry.find(name):
+            return self._resolve(op, op.bucket(op.problem(shape)), device)
+        return _answer(resolve_stored(self.snapshot, name, shape, device))
+
+    def _answer_query(self, query: bytes) -> Answer:
+        if len(query) > MAX_QUERY_BYTES:
+            raise InputError(f"the query is longer than {MAX_QUERY_BYTES} bytes")
+        pairs = parse_qsl(query.decode(errors="replace"), keep_blank_values=True)
+        if len(shape := dict(pairs)) < len(pairs):
+            raise InputError("the query gives a field twice: keep one")
+        if "op" not in shape:
+            raise InputError(
+                f"the query names no operator: add op= with one of {', '.join(registry.names())}"
+            )
+        return self.answer(shape.pop("op"), shape.pop("arch", None), shape.pop("gpu", None), shape)
+
+    def _resolve_bucket(self, op: Operator, bucket: Bucket, device: Device) -> Answer:
+        return _answer(resolve(self.snapshot, op, bucket, device))
+
+    def _encode(self, arch: str | None, gpu: str | None) -> tuple[bytes, str]:
+        return _tagged(self.snapshot.for_device(arch, gpu) if arch else self.snapshot)
+
+
+class Catalog:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.view = View(Snapshot())
+        self.reachable = True
+        """Whether the last look at the database worked. Lookups go on from memory either way."""
+        self._mark: Mark | None = None
+        self._lock = threading.Lock()
+        self._earlier = lru_cache(4)(self._read_revision)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        with self._lock:
+            if changes := changes_since(self.database, self._mark):
+                if changes.retired is None:
+                    self._earlier.cache_clear()
+                base = Snapshot() if changes.retired is None else self.view.snapshot
+                self.view = View(base.advanced(changes.mark[0], changes.added, changes.retired or ()))
+                self._mark = changes.mark
+
+    def follow(self, stop: threading.Event) -> None:
+        while not stop.wait(POLL_S):
+            try:
+                self.catch_up()
+                self.reachable = True
+            except StorageError as error:
+                if self.reachable:
+                    logging.getLogger("tuner").warning("%s. Answering from memory.", error)
+                self.reachable = False
+
+    def encoded(self, arch: str | None, gpu: str | None, revision: int | None) -> tuple[bytes, str]:
+        """A snapshot as JSON, with its ETag."""
+        view = self.view
+        if revision in (None, view.snapshot.revision):
+            return view.encoded(arch, gpu)
+        return self._earlier(arch, gpu, revision)
+
+    def _read_revision(self, arch: str | None, gpu: str | None, revision: int) -> tuple[bytes, str]:
+        if arch is None:
+            return _tagged(Snapshot(*standing_entries(self.database, revision)))
+        return _tagged(Snapshot(*serving_entries(self.database, arch, gpu, revision)))
+
+
+@lru_cache(1024)
+def _device(arch: str | None, gpu: str | None) -> Device:
+    return find_device(arch, gpu, may_load_torch=False)
+
+
+def _answer(choice: Choice) -> Answer:
+    return choice.source, compact(choice.to_json()).encode()
+
+
+def _tagged(snapshot: Snapshot) -> tuple[bytes, str]:
+    content = snapshot.encode()
+    return content, etag(content)

@@ -1,0 +1,123 @@
+"""The JSON endpoints."""
+
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Header, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from tuner.api import schemas
+from tuner.api.catalog import Catalog
+from tuner.api.metrics import Metrics
+from tuner.db import misses, transfer
+from tuner.db.documents import Merged, Results
+from tuner.runtime.devices import find_device
+from tuner.runtime.resolution import provenance_here
+from tuner.spec.errors import InputError, TunerError, UnknownOperatorError, UnknownRevisionError
+from tuner.spec.keys import compact
+from tuner.spec.settings import MAX_REVISION
+
+_JSON = "application/json"
+_TEXT = {"in": "query", "schema": {"type": "string"}}
+_LOOKUP_PARAMETERS = [
+    {**_TEXT, "name": "op", "required": True},
+    {**_TEXT, "name": "arch", "description": "Like sm_90a, or cpu. A known GPU needs none."},
+    {**_TEXT, "name": "gpu", "description": "The model. With neither, the service's own device."},
+    {
+        "name": "shape",
+        "in": "query",
+        "style": "form",
+        "explode": True,
+        "description": "The operator's fields, each as a parameter of its own: rows=4096&k=2048.",
+        "schema": {"type": "object", "additionalProperties": {"type": "string"}},
+    },
+]
+
+
+def status_of(error: TunerError) -> int:
+    if isinstance(error, UnknownOperatorError | UnknownRevisionError):
+        return 404
+    return 422 if isinstance(error, InputError) else 503
+
+
+def _errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": schemas.Error} for status in (401, 403, 422, *statuses)}
+
+
+def add_routes(app: FastAPI, catalog: Catalog, metrics: Metrics) -> None:
+    """Lookups and snapshots are encoded once and sent as bytes; their models are there for OpenAPI."""
+
+    @app.get(
+        "/v1/lookup",
+        response_model=schemas.ChoiceData,
+        responses=_errors(404),
+        openapi_extra={"parameters": _LOOKUP_PARAMETERS},
+    )
+    async def lookup(request: Request) -> Response:
+        """The config for one problem on one device."""
+        source, body = catalog.view.answer_query(request.scope["query_string"])
+        metrics.lookups(source).inc()
+        return Response(body, media_type=_JSON)
+
+    @app.post("/v1/lookup", response_model=schemas.Answers, responses=_errors(413, 415))
+    def lookup_batch(batch: schemas.Queries) -> Response:
+        """Many lookups at one revision. A query that fails does not fail the others."""
+        view, results = catalog.view, []
+        for query in batch.queries:
+            try:
+                source, body = view.answer(query.op, query.arch, query.gpu, query.shape)
+                metrics.lookups(source).inc()
+            except InputError as error:
+                body = compact({"detail": str(error), "status": status_of(error)}).encode()
+            results.append(body)
+        content = b'{"revision":%d,"results":[%s]}' % (view.snapshot.revision, b",".join(results))
+        return Response(content, media_type=_JSON)
+
+    @app.get(
+        "/v1/snapshot",
+        response_model=schemas.SnapshotData,
+        responses={304: {"description": "It still has this ETag."}, **_errors(404, 503)},
+    )
+    def snapshot(
+        arch: str | None = None,
+        gpu: str | None = None,
+        revision: Annotated[int | None, Query(ge=0, le=MAX_REVISION)] = None,
+        if_none_match: Annotated[str, Header()] = "",
+    ) -> Response:
+        """The winners that stand at a revision: all, an architecture's, or those that can serve one model."""
+        device = find_device(arch, gpu, may_load_torch=False) if arch or gpu else None
+        content, tag = catalog.encoded(
+            device.arch if device else None, device.name if device and gpu else None, revision
+        )
+        if tag in if_none_match:
+            return Response(status_code=304, headers={"ETag": tag})
+        return Response(content, media_type=_JSON, headers={"ETag": tag})
+
+    @app.get("/v1/misses", response_model=schemas.MissList, responses=_errors(503))
+    def list_misses() -> Response:
+        """The buckets that clients had no winner for."""
+        found = [miss.to_json() for miss in misses.stored_misses(catalog.database)]
+        return Response(compact({"misses": found}), media_type=_JSON)
+
+    @app.post("/v1/misses", responses=_errors(413, 415, 503))
+    def report_misses(report: schemas.MissReport) -> schemas.Accepted:
+        """Add calls to the counts of misses. Needs the client token, if the service has one."""
+        misses.add_misses(catalog.database, [data.miss for data in report.misses])
+        return schemas.Accepted(accepted=len(report.misses))
+
+    @app.post("/v1/results", responses=_errors(413, 415, 503))
+    def publish(results: Results, force: bool = False) -> Merged:
+        """Add trials and promote winners, as `tuner import` does. Needs the publish token."""
+        merged = transfer.merge(catalog.database, results, provenance_here, "push", force=force)
+        catalog.catch_up()
+        return merged
+
+    @app.get("/healthz", openapi_extra={"security": []})
+    async def health() -> schemas.Health:
+        """Needs no token."""
+        status = "ok" if catalog.reachable else "degraded"
+        return schemas.Health(status=status, revision=catalog.view.snapshot.revision)  # type: ignore[arg-type, unused-ignore]
+
+    @app.get("/metrics", response_class=PlainTextResponse, responses=_errors())
+    def prometheus() -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,78 @@
+"""The bodies of requests and replies, as OpenAPI describes them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from tuner.db.documents import Document, Keyed, MissData, Name, ProblemData
+from tuner.spec.choice import MISS_BATCH, Source
+
+MAX_BATCH = 256
+
+
+class Error(BaseModel):
+    detail: str
+
+
+class ChoiceData(BaseModel):
+    config: dict[str, Any]
+    source: Source
+    bucket: dict[str, Any] = Field(description="Exact fields, and [lowest, highest] for each bucketed one.")
+    time_us: float | None = Field(description="The winner's time where it was tuned.")
+    revision: int
+    stale: bool
+
+
+class Query(Document):
+    op: Name
+    arch: Name | None = None
+    gpu: Name | None = None
+    shape: ProblemData
+
+
+class Queries(Document):
+    queries: Annotated[list[Query], Field(max_length=MAX_BATCH)]
+
+
+class Refusal(Error):
+    status: int
+
+
+class Answers(BaseModel):
+    revision: int
+    results: list[ChoiceData | Refusal] = Field(description="One for each query, in order.")
+
+
+class EntryData(Keyed):
+    config: dict[str, Any]
+    source_hash: str
+    toolchain: str
+    time_us: float
+    heuristic_us: float | None
+    floor_us: float | None
+
+
+class SnapshotData(BaseModel):
+    format: Literal["cutedsl-tuner"]
+    format_version: Literal[1]
+    revision: int
+    winners: list[EntryData]
+
+
+class MissReport(Document):
+    misses: Annotated[list[MissData], Field(max_length=MISS_BATCH)]
+
+
+class MissList(BaseModel):
+    misses: list[MissData] = Field(description="The most time at stake first.")
+
+
+class Accepted(BaseModel):
+    accepted: int
+
+
+class Health(BaseModel):
+    status: Literal["ok", "degraded"] = Field(
+        description="Degraded: lookups work, but the database does not."
+    )
+    revision: int

@@ -1,0 +1,133 @@
+"""Results and misses as JSON: the checked form in which they enter from a file or a request."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, StrictStr
+
+from tuner.db import rows
+from tuner.spec.choice import MAX_CALLS, Miss
+from tuner.spec.gpus import MAX_NAME_CHARS, model_name
+from tuner.spec.keys import canonical, key_to_json
+from tuner.spec.problem import Bucket
+from tuner.spec.records import Final, Key, Outcome
+from tuner.spec.settings import MAX_REVISION
+
+
+def _at_most(chars: int) -> AfterValidator:
+    def check(data: Any) -> Any:
+        if len(canonical(data)) > chars:
+            raise ValueError(f"it is longer than {chars} characters")
+        return data
+
+    return AfterValidator(check)
+
+
+def _ordered(bounds: tuple[int, int]) -> tuple[int, int]:
+    if not 0 <= bounds[0] <= bounds[1]:
+        raise ValueError("a range is [lowest, highest]")
+    return bounds
+
+
+Name = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^[^\x00-\x1f\x7f]*$")]
+Whole = Annotated[int, Field(strict=True, ge=-(2**63), lt=2**63)]
+Microseconds = Annotated[float, Field(strict=True, ge=0, le=1e15)]
+Range = Annotated[tuple[Whole, Whole], AfterValidator(_ordered)]
+ConfigData = Annotated[dict[str, Any], _at_most(4000)]
+ProblemData = Annotated[dict[str, StrictBool | Whole | StrictStr], _at_most(1000)]
+
+
+class Document(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Keyed(Document):
+    op: Name
+    version: Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+    arch: Name
+    gpu: Annotated[Name, AfterValidator(model_name)]
+    bucket: Annotated[dict[str, StrictBool | Whole | StrictStr | Range], _at_most(1000)]
+
+    @property
+    def key(self) -> Key:
+        bucket = {name: list(one) if isinstance(one, tuple) else one for name, one in self.bucket.items()}
+        return Key(self.op, self.version, self.arch, self.gpu, Bucket.from_json(bucket))
+
+
+class Measured(Keyed):
+    config: ConfigData
+    source_hash: Name
+    toolchain: Name
+    measured_at: Annotated[float, Field(strict=True, ge=0, le=2**37, description="Seconds since 1970.")]
+
+    def row(self) -> dict[str, Any]:
+        data = self.model_dump(mode="json", exclude=set(Keyed.model_fields))
+        return {name: canonical(value) if name in _JSON_COLUMNS else value for name, value in data.items()}
+
+
+class WinnerData(Measured):
+    time_us: Microseconds
+    heuristic_us: Microseconds | None = None
+    floor_us: Microseconds | None = None
+    final: Annotated[Final, AfterValidator(lambda final: canonical(asdict(final)) and final)]
+
+
+class TrialData(Measured):
+    uid: Name
+    problem: ProblemData
+    outcome: Outcome
+    time_us: Microseconds | None = None
+    error: Annotated[StrictStr, AfterValidator(rows.storable)] | None = None
+
+
+class MissData(Keyed):
+    problem: ProblemData
+    calls: Annotated[int, Field(strict=True, ge=1, le=MAX_CALLS)]
+    time_us: Annotated[Microseconds, Field(description="An estimate for one call.")]
+
+    @property
+    def miss(self) -> Miss:
+        return Miss(self.key, self.problem, self.calls, self.time_us)
+
+
+class Results(Document):
+    """What `tuner export` writes, or a part of it."""
+
+    format: Literal["cutedsl-tuner"] = "cutedsl-tuner"
+    format_version: Literal[1] = 1
+    revision: Annotated[int, Field(strict=True, ge=0, le=MAX_REVISION // 2)] = 0
+    winners: Annotated[list[WinnerData], Field(fail_fast=True)] = []
+    trials: Annotated[list[TrialData], Field(fail_fast=True)] = []
+
+
+class Skipped(Keyed):
+    reason: str
+
+
+class Merged(BaseModel):
+    """What an import or a push did."""
+
+    revision: int
+    promoted: int = 0
+    unchanged: int = 0
+    """Winners that already stood."""
+    new_trials: int = 0
+    skipped: list[Skipped] = []
+
+
+_JSON_COLUMNS = ("config", "problem", "final")
+
+
+def to_json(row: rows.Row, kind: type[Measured]) -> dict[str, Any]:
+    """A winner's or a trial's row, joined with its key, as `kind` reads it."""
+    names = (name for name in kind.model_fields if name not in Keyed.model_fields)
+    data = {name: json.loads(row[name]) if name in _JSON_COLUMNS else row[name] for name in names}
+    return key_to_json(rows.key_of(row)) | data
+
+
+def describe(errors: Sequence[Any]) -> str:
+    """Pydantic's first complaint: where and what, never the value."""
+    place = ".".join(str(part)[:40] for part in errors[0]["loc"])
+    return f"{place}: {errors[0]['msg']}".encode(errors="backslashreplace").decode()

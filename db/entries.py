@@ -1,0 +1,80 @@
+"""Reads winners without their evidence, for snapshots."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from sys import intern
+
+from sqlalchemy import ColumnElement, Connection, exists, select
+
+from tuner.db.connection import Database
+from tuner.db.models import keys, revisions, winners
+from tuner.db.promotion import existing_revision, standing_at
+from tuner.db.rows import matching
+from tuner.spec.entry import Entry
+
+_COLUMNS = [keys.c[name] if name in keys.c else winners.c[name] for name in Entry._fields]
+Mark = tuple[int, float]
+"""A revision and when it was made, which tells it from the same number in a restored database."""
+
+
+@dataclass(frozen=True)
+class Changes:
+    mark: Mark
+    added: list[Entry]
+    retired: list[Entry] | None
+    """None if `added` is everything that stands."""
+
+
+def standing_entries(
+    database: Database,
+    revision: int | None = None,
+    op: str | None = None,
+    arch: str | None = None,
+    gpu: str | None = None,
+) -> tuple[int, list[Entry]]:
+    """A revision, by default the latest, with the winners that stand at it."""
+    with database.reading() as connection:
+        wanted = matching(op=op, arch=arch, gpu=gpu)
+        return existing_revision(connection, revision), list(
+            _read(connection, standing_at(revision), *wanted)
+        )
+
+
+def serving_entries(
+    database: Database, arch: str, gpu: str | None, revision: int | None
+) -> tuple[int, list[Entry]]:
+    """The same for one model: its own winners, and its architecture's in the buckets where it has none."""
+    if gpu is None:
+        return standing_entries(database, revision, arch=arch)
+    own_key, own_winner = keys.alias(), winners.alias()
+    covered = exists().where(
+        *(own_key.c[name] == keys.c[name] for name in ("op", "version", "exact", "arch", "ranges")),
+        own_key.c.gpu == gpu,
+        own_winner.c.key_id == own_key.c.id,
+        standing_at(revision, own_winner),
+    )
+    with database.reading() as connection:
+        wanted = (standing_at(revision), keys.c.arch == arch, (keys.c.gpu == gpu) | ~covered)
+        return existing_revision(connection, revision), list(_read(connection, *wanted))
+
+
+def changes_since(database: Database, mark: Mark | None) -> Changes | None:
+    """What happened after `mark`, or None if nothing did."""
+    marks = select(revisions.c.id, revisions.c.created_at)
+    with database.reading() as connection:
+        row = connection.execute(marks.order_by(revisions.c.id.desc()).limit(1)).first()
+        latest: Mark = (row[0], row[1]) if row else (0, 0.0)
+        if latest == mark:
+            return None
+        if mark is None or connection.execute(marks.where(revisions.c.id == mark[0])).first() != mark:
+            return Changes(latest, list(_read(connection, standing_at(None))), None)
+        added = _read(connection, winners.c.revision > mark[0], standing_at(None))
+        retired = _read(connection, winners.c.replaced_in > mark[0], winners.c.revision <= mark[0])
+        return Changes(latest, list(added), list(retired))
+
+
+def _read(connection: Connection, *conditions: ColumnElement[bool]) -> Iterator[Entry]:
+    query = select(*_COLUMNS).join_from(keys, winners).where(*conditions).execution_options(yield_per=2000)
+    for op, version, *texts, time_us, heuristic_us, floor_us in connection.execute(query):
+        # Most texts repeat from winner to winner.
+        yield Entry._make((intern(op), version, *map(intern, texts), time_us, heuristic_us, floor_us))

@@ -1,0 +1,96 @@
+"""Revisions: what each changed, and going back to one."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, select, union
+
+from tuner.db import promotion, rows
+from tuner.db.connection import Database
+from tuner.db.models import keys, revisions, winners
+from tuner.spec.errors import InputError
+from tuner.spec.records import Key
+
+
+@dataclass(frozen=True)
+class Change:
+    key: Key
+    before: dict[str, Any] | None
+    after: dict[str, Any] | None
+    """None where a winner was withdrawn."""
+    time_us: float | None
+
+
+@dataclass(frozen=True)
+class Revision:
+    number: int
+    created_at: float
+    action: str
+    note: str
+    changes: list[Change]
+
+
+def history(database: Database, limit: int, **only: str | None) -> list[Revision]:
+    """The latest revisions that changed a matching key, newest first."""
+    wanted = rows.matching(**only)
+    query = select(revisions).order_by(revisions.c.id.desc()).limit(limit)
+    if wanted:
+        ends = (select(end).join(keys).where(*wanted) for end in (winners.c.revision, winners.c.replaced_in))
+        query = query.where(revisions.c.id.in_(union(*ends)))
+    with database.reading() as connection:
+        return [_revision(connection, row, wanted) for row in connection.execute(query).mappings().all()]
+
+
+def rollback(database: Database, revision: int | None, **only: str | None) -> Revision | None:
+    """Make the winners of a revision stand again, by default those before the latest, as a new revision.
+
+    Returns None if they already stand.
+    """
+    wanted = rows.matching(**only)
+    with database.writing() as connection:
+        if revision is None:
+            if not (latest := promotion.head(connection)):
+                raise InputError("there is no revision to roll back")
+            earlier = select(revisions.c.id).where(revisions.c.id < latest).order_by(revisions.c.id.desc())
+            revision = connection.scalar(earlier.limit(1)) or 0
+        revision = promotion.existing_revision(connection, revision)
+        then = _contents(
+            connection, winners.c.revision <= revision, winners.c.replaced_in > revision, *wanted
+        )
+        now = _contents(connection, winners.c.revision > revision, promotion.standing_at(None), *wanted)
+        changes = {
+            key_id: then.get(key_id) for key_id in {*then, *now} if then.get(key_id) != now.get(key_id)
+        }
+        if not changes:
+            return None
+        number = promotion.commit_revision(connection, changes, "rollback", f"to revision {revision}")
+        return _revision(
+            connection, connection.execute(select(revisions).filter_by(id=number)).mappings().one(), []
+        )
+
+
+def _contents(connection: Connection, *conditions: ColumnElement[bool]) -> dict[int, rows.Row]:
+    columns = (column for column in winners.c if column.name not in ("id", "revision", "replaced_in"))
+    found = connection.execute(select(*columns).join(keys).where(*conditions)).mappings()
+    return {row["key_id"]: dict(row) for row in found}
+
+
+def _revision(connection: Connection, row: rows.Row, wanted: list[ColumnElement[bool]]) -> Revision:
+    def touched(end: ColumnElement[int]) -> dict[Key, rows.Row]:
+        query = (
+            select(winners.c.config, winners.c.time_us, *rows.KEY).join(keys).where(end == row["id"], *wanted)
+        )
+        return {rows.key_of(one): one for one in connection.execute(query.order_by(keys.c.id)).mappings()}
+
+    before, after = touched(winners.c.replaced_in), touched(winners.c.revision)
+    changes = [
+        Change(
+            key,
+            json.loads(before[key]["config"]) if key in before else None,
+            json.loads(after[key]["config"]) if key in after else None,
+            after[key]["time_us"] if key in after else None,
+        )
+        for key in after | before
+    ]
+    return Revision(row["id"], row["created_at"], row["action"], row["note"], changes)

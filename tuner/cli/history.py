@@ -1,0 +1,219 @@
+"""The commands that show what the database holds and how it got there, and take it back."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tuner.cli.output import Db, Json, OnlyArch, OnlyGpu, OnlyOp, only, print_json, print_table, say
+from tuner.spec.errors import InputError
+
+if TYPE_CHECKING:
+    from tuner.db.history import Revision
+    from tuner.db.store import Store
+    from tuner.spec.records import Key
+
+app = typer.Typer()
+_CHANGES_SHOWN = 10
+
+
+@app.command()
+def show(
+    op: OnlyOp = None,
+    arch: OnlyArch = None,
+    gpu: OnlyGpu = None,
+    shape: Annotated[
+        str | None, typer.Option(help="Only buckets that fit these fields, like rows=4096.")
+    ] = None,
+    stale: Annotated[bool, typer.Option("--stale", help="Only stale winners.")] = False,
+    trials: Annotated[
+        bool, typer.Option("--trials", help="List the trials instead, with their ids.")
+    ] = False,
+    misses: Annotated[bool, typer.Option("--misses", help="List the noted misses instead.")] = False,
+    revision: Annotated[int | None, typer.Option(min=0, help="The winners as they stood then.")] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """List the standing winners, or the trials, or the misses."""
+    from tuner.db.store import Store
+    from tuner.spec.problem import parse_shape
+
+    if trials + misses + (stale or revision is not None) > 1:
+        raise InputError("winners (--stale, --revision), --trials and --misses are three lists: choose one")
+    wanted, fields = only(op, arch, gpu), parse_shape(shape or "")
+    with Store(db, "read") as store:
+        if trials:
+            _show_trials(store, [key for key in store.searched(**wanted) if key.bucket.fits(fields)], as_json)
+        elif misses:
+            _show_misses(store, wanted, fields, as_json)
+        else:
+            _show_winners(store, revision, wanted, fields, stale, as_json)
+
+
+@app.command()
+def history(
+    op: OnlyOp = None,
+    arch: OnlyArch = None,
+    gpu: OnlyGpu = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many revisions.")] = 20,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """List the latest revisions, and the winners that each changed."""
+    from tuner.db import history
+    from tuner.db.connection import Database
+
+    with Database(db, "read") as database:
+        revisions = history.history(database, limit, **only(op, arch, gpu))
+    if as_json:
+        print_json([_revision_json(revision) for revision in revisions])
+    elif not revisions:
+        say(f"No revisions in {database.name}.")
+    for revision in () if as_json else revisions:
+        _print_revision(revision)
+
+
+@app.command()
+def rollback(
+    revision: Annotated[
+        int | None, typer.Argument(min=0, help="[default: the one before the latest]")
+    ] = None,
+    op: OnlyOp = None,
+    arch: OnlyArch = None,
+    gpu: OnlyGpu = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Make the winners of an earlier revision stand again. This is a new revision: nothing is erased."""
+    from tuner.db import history
+    from tuner.db.connection import Database
+
+    with Database(db) as database:
+        made = history.rollback(database, revision, **only(op, arch, gpu))
+    if as_json:
+        print_json(_revision_json(made) if made else {"revision": None, "changes": []})
+    elif made:
+        _print_revision(made)
+    else:
+        say("Nothing changed: those winners already stand.")
+
+
+def _show_winners(
+    store: Store,
+    revision: int | None,
+    wanted: dict[str, Any],
+    fields: dict[str, str],
+    stale: bool,
+    as_json: bool,
+) -> None:
+    from tuner.db.entries import standing_entries
+    from tuner.runtime.resolution import is_stale
+    from tuner.spec.keys import read_ranges
+    from tuner.spec.labels import bucket_label, fields_text, ratio_label, time_label
+
+    revision, entries = standing_entries(store, revision, **wanted)
+    entries.sort(key=lambda one: (one[:5], read_ranges(one.ranges)))
+    judged = (
+        (one, is_stale(one.op, one.source_hash, one.toolchain))
+        for one in entries
+        if one.key.bucket.fits(fields)
+    )
+    shown = [(one, outdated) for one, outdated in judged if outdated or not stale]
+    if as_json:
+        print_json({"revision": revision, "winners": [{**one.to_json(), "stale": old} for one, old in shown]})
+        return
+    if shown:
+        print_table(
+            ("Operator", "GPU", "Bucket", "Config", "Time", "Gain", "Over floor", "Stale"),
+            (
+                (
+                    one.op,
+                    one.gpu,
+                    bucket_label(one.key),
+                    fields_text(one.to_json()["config"]),
+                    time_label(one.time_us),
+                    ratio_label(one.gain),
+                    ratio_label(one.over_floor),
+                    {True: "yes", False: "no", None: None}[outdated],
+                )
+                for one, outdated in shown
+            ),
+        )
+    say(f"{len(shown)} winners at revision {revision} of {store.name}.")
+
+
+def _show_trials(store: Store, keys: list[Key], as_json: bool) -> None:
+    from tuner.spec.keys import key_to_json
+    from tuner.spec.labels import bucket_label, fields_text, time_label
+
+    if as_json:
+        print_json([{**key_to_json(key), **asdict(trial)} for key in keys for trial in store.trials(key)])
+        return
+    for key in keys:
+        say(f"{key.op} on {key.gpu}: {bucket_label(key)}")
+        print_table(
+            ("Id", "Outcome", "Time", "Config", "Error"),
+            (
+                (
+                    one.id,
+                    one.outcome,
+                    time_label(one.time_us),
+                    fields_text(one.config),
+                    _first_line(one.error),
+                )
+                for one in store.trials(key)
+            ),
+        )
+    if not keys:
+        say(f"No trials in {store.name}.")
+
+
+def _show_misses(store: Store, wanted: dict[str, Any], fields: dict[str, str], as_json: bool) -> None:
+    from tuner.search.wanted import wanted as all_misses
+    from tuner.spec.labels import bucket_label, time_label
+
+    misses = [
+        miss
+        for miss in all_misses(store)
+        if miss.key.bucket.fits(fields)
+        and all(one in (None, getattr(miss.key, name)) for name, one in wanted.items())
+    ]
+    if as_json:
+        print_json([miss.to_json() for miss in misses])
+    elif misses:
+        rows = (
+            (m.key.op, m.key.gpu, bucket_label(m.key), m.calls, time_label(m.at_stake_us)) for m in misses
+        )
+        print_table(("Operator", "GPU", "Bucket", "Calls", "At stake"), rows)
+    else:
+        say("No misses are noted.")
+
+
+def _first_line(error: str | None) -> str:
+    return (error or "").strip().partition("\n")[0][:200]
+
+
+def _revision_json(revision: Revision) -> dict[str, Any]:
+    from tuner.spec.keys import key_to_json
+
+    changes = [
+        {**key_to_json(one.key), "before": one.before, "after": one.after, "time_us": one.time_us}
+        for one in revision.changes
+    ]
+    made = {"created_at": revision.created_at, "action": revision.action, "note": revision.note}
+    return {"revision": revision.number, **made, "changes": changes}
+
+
+def _print_revision(revision: Revision) -> None:
+    from tuner.spec.labels import bucket_label, date_label, fields_text
+
+    what = f"{revision.action} {revision.note}".strip()
+    say(f"Revision {revision.number}, {date_label(revision.created_at)}: {what}")
+    for one in revision.changes[:_CHANGES_SHOWN]:
+        before, after = (fields_text(config) or "no winner" for config in (one.before, one.after))
+        change = f"{after}, confirmed" if before == after else f"{before} -> {after}"
+        say(f"  {one.key.op} on {one.key.gpu}, {bucket_label(one.key)}: {change}")
+    if (more := len(revision.changes) - _CHANGES_SHOWN) > 0:
+        say(f"  and {more} more, which --json lists")

@@ -1,0 +1,68 @@
+"""Compiles ahead what a server will run, on a machine that needs no GPU."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tuner.measure.compiler import Binary, CompilePool
+from tuner.measure.protocol import DEFAULT_TIMEOUT_S
+from tuner.runtime.devices import find_device
+from tuner.runtime.kernel_cache import is_whole
+from tuner.runtime.preload import covered, given_targets, stored_targets
+from tuner.runtime.resolution import resolve
+from tuner.runtime.session import Session
+from tuner.spec import registry, settings
+from tuner.spec.gpus import named
+
+_COMPILE_TIMEOUT_S = 10 * DEFAULT_TIMEOUT_S
+
+
+@dataclass(frozen=True)
+class Built:
+    arch: str
+    revision: int
+    folder: str
+    buckets: int
+    kernels: int
+    compiled: int
+    unknown_ops: list[str]
+    """Operators that have winners, but that this process cannot import."""
+    errors: list[str]
+
+
+def build_ahead(
+    session: Session, op: str | None, shapes: Iterable[str], arch: str | None, gpu: str | None
+) -> Built:
+    """Compile all that `preload` would load, for one model or for an architecture's models with winners."""
+    operator = None if op is None else registry.load(op)
+    given, device = given_targets(operator, shapes), find_device(arch, gpu)
+    every_model = bool(arch and not gpu)
+    snapshot = session.snapshot(device.arch, None if every_model else device.name, strict=True)
+    models = [named(device.arch, name) for name in sorted({entry.gpu for entry in snapshot}) if every_model]
+    targets = covered(given or stored_targets(snapshot, operator))
+    binaries = {
+        Binary.of(owner, resolve(snapshot, owner, owner.bucket(problem), model).config, problem, model)
+        for model in models or [device]
+        for owner, problem in targets
+    }
+    missing = [binary for binary in binaries if binary and not is_whole(binary.path)]
+    errors = _compile(missing) if missing else []
+    unknown = [] if operator else sorted({entry.op for entry in snapshot} - set(registry.names()))
+    folder, kernels = settings.cache_dir() / "kernels" / device.arch, len(binaries - {None}) - len(errors)
+    return Built(
+        device.arch,
+        snapshot.revision,
+        str(folder),
+        len(targets),
+        kernels,
+        len(missing) - len(errors),
+        unknown,
+        errors,
+    )
+
+
+def _compile(binaries: list[Binary]) -> list[str]:
+    with CompilePool(_COMPILE_TIMEOUT_S) as pool:
+        for binary in binaries:
+            pool.request(binary)
+        failures = [(binary, pool.finish(binary)) for binary in binaries]
+    return [f"{binary.op.name}: {failure.error}" for binary, failure in failures if failure]

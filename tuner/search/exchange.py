@@ -1,0 +1,102 @@
+"""Moves results out of a database and into another: through a file, or to a service."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tuner.db import rows, transfer
+from tuner.db.connection import Database
+from tuner.db.documents import Merged, Results, describe
+from tuner.runtime.client import Client
+from tuner.runtime.files import replacing
+from tuner.runtime.resolution import provenance_here
+from tuner.runtime.snapshot import read_document
+from tuner.spec import settings
+from tuner.spec.errors import InputError, StorageError
+from tuner.spec.records import Key
+
+MAX_FILE_BYTES = 1 << 30
+_BATCH_BYTES = 4 << 20
+
+
+def export_file(path: Path, db: str | None, trials: bool, **only: str | None) -> dict[str, int]:
+    """An earlier file is replaced only by a whole new one, so a runtime may be reading it."""
+    with Database(db, "read") as database:
+        if database.absent:
+            raise InputError(f"there is no database at {database.name}: run a sweep first, or set TUNER_DB")
+        if path.resolve() == Path(database.name).resolve():
+            raise InputError(f"{path} is the database itself: export to another file")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file: name one")
+        try:
+            with replacing(path.resolve()) as partial, partial.open("w", encoding="ascii") as out:
+                return transfer.export(database, out, trials, **only)
+        except OSError as error:
+            raise StorageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def import_file(path: Path, db: str | None, force: bool) -> Merged:
+    """The whole file is checked before the database is opened."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(
+                f"it is larger than {MAX_FILE_BYTES >> 30} GiB: export it in parts, with --op or --gpu"
+            )
+        results = Results.model_validate(read_document(path.read_bytes()))
+    except ValidationError as error:
+        raise InputError(f"cannot import {path}: {describe(error.errors())}") from None
+    except (OSError, InputError) as error:
+        raise InputError(f"cannot import {path}: {getattr(error, 'strerror', error)}") from None
+    with Database(db) as database:
+        return transfer.merge(database, results, provenance_here, "import", rows.storable(path.name), force)
+
+
+def push(
+    database: Database,
+    url: str | None = None,
+    keys: Iterable[Key] | None = None,
+    force: bool = False,
+    **only: str | None,
+) -> Merged:
+    """Send the standing winners and the trials, in batches that each are one transaction there.
+
+    Sending again changes nothing, so a push that broke off is simply repeated.
+    """
+    url = url or settings.source_url()
+    if not settings.is_service(url):
+        raise InputError("name the service to push to: give --url http://HOST:PORT, or set TUNER_URL")
+    if not (token := settings.publish_token()):
+        raise InputError(
+            "pushing changes winners, which needs the service's TUNER_PUBLISH_TOKEN: set it here"
+        )
+    client, total = Client(str(url), token, timeout=150), Merged(revision=0)
+    selections = [rows.matching(**only)] if keys is None else [[rows.is_key(key)] for key in keys]
+    with database.reading() as connection:
+        items = (item for wanted in selections for item in transfer.items(connection, *wanted, trials=True))
+        for batch in _batches(items):
+            try:
+                merged = Merged.model_validate_json(
+                    client.post("/v1/results", batch, {"force": force}) or b""
+                )
+            except ValidationError:
+                raise StorageError(f"{client.name} did not answer as a tuning service does") from None
+            total.revision = merged.revision
+            total.promoted += merged.promoted
+            total.unchanged += merged.unchanged
+            total.new_trials += merged.new_trials
+            total.skipped += merged.skipped
+    return total
+
+
+def _batches(items: Iterable[transfer.Item]) -> Iterator[dict[str, list[Any]]]:
+    batch: dict[str, list[Any]] = {}
+    size = 0
+    for kind, data in items:
+        batch.setdefault(kind, []).append(data)
+        if (size := size + len(json.dumps(data))) > _BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+    yield batch

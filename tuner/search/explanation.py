@@ -1,0 +1,57 @@
+"""Why a lookup gave its answer."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from tuner.db.store import Store
+from tuner.runtime.resolution import consider
+from tuner.runtime.snapshot import Snapshot
+from tuner.runtime.sources import Source
+from tuner.spec.choice import Choice
+from tuner.spec.config import to_json
+from tuner.spec.device import Device
+from tuner.spec.entry import Entry
+from tuner.spec.operator import Operator
+from tuner.spec.provenance import provenance
+
+_RANKED = 5
+
+
+def explanation(
+    source: Source, snapshot: Snapshot, op: Operator, device: Device, choice: Choice
+) -> dict[str, Any]:
+    skipped, winner = [], None
+    for verdict in consider(snapshot, op, choice.bucket, device):
+        if verdict.skipped is None:
+            winner = verdict.entry
+            break
+        skipped.append({**verdict.entry.to_json(), "reason": verdict.skipped})
+    ranked = op.ranked(choice.bucket, device)[:_RANKED]
+    return {
+        **choice.to_json(),
+        "arch": device.arch,
+        "gpu": device.name,
+        "winner": winner.to_json() if winner else None,
+        "here": asdict(provenance(op)),
+        "skipped": skipped,
+        "evidence": _evidence(source, winner, snapshot.revision) if winner else None,
+        "ranked": [
+            {"config": to_json(one), "cost": op.cost(one, choice.bucket.upper, device)} for one in ranked
+        ],
+    }
+
+
+def _evidence(source: Source, entry: Entry, revision: int) -> dict[str, Any] | None:
+    """Snapshots carry none, so it is found only if the database has this very winner."""
+    with Store(source.database, "read") as store:
+        winner = store.winner(entry.key, None if source.url else revision)
+        if winner is None or (winner.time_us, winner.provenance) != (entry.time_us, entry.provenance):
+            return None
+        trials = store.trials(entry.key)
+    return {
+        "promoted_in": winner.revision,
+        "points": winner.final.points,
+        "finalists": [asdict(one) for one in sorted(winner.final.finalists, key=lambda one: one.score_us)],
+        "trials": Counter(trial.outcome.value for trial in trials),
+    }
