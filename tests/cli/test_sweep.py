@@ -7,12 +7,15 @@ import pytest
 
 from tuner.cli import main
 from tuner.db.store import Store
+from tuner.spec import registry
 
 TOY = ("--op", "tests.toys:TOY", "--device", "cpu")
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, monkeypatch):
+    monkeypatch.setattr(registry, "_loaded", dict(registry._loaded))
+
     def run(*args, code=0):
         with pytest.raises(SystemExit) as exit:
             main(list(args))
@@ -83,9 +86,7 @@ def test_bad_input_gets_one_message(run, args, words):
 
 def test_bench_times_the_winner_the_heuristic_and_the_baseline(run):
     run("sweep", *TOY)
-    rows = {
-        row["contender"]: row for row in json.loads(in_new_process("-m", "tuner", "bench", *TOY, "--json"))
-    }
+    rows = {row["contender"]: row for row in json.loads(run("bench", *TOY, "--json").out)}
     assert rows["tuned"]["time_us"] < rows["torch"]["time_us"] < rows["heuristic"]["time_us"]
     assert rows["torch"]["gb_per_s"] == pytest.approx(2 * 8 * 32 * 4 / rows["torch"]["time_us"] / 1e3)
     table = list(csv.DictReader(run("bench", *TOY, "--csv").out.splitlines()))
@@ -108,8 +109,7 @@ def test_bench_on_a_gpu_is_never_far_under_the_floor():
     assert len(rows) >= 2 and all(row["time_us"] > 0.8 * (row["floor_us"] or 0) for row in rows)
 
 
-def test_misses_are_tuned_and_then_cleared(run, tmp_path, monkeypatch):
-    monkeypatch.setenv("TUNER_CACHE_DIR", str(tmp_path / "cache"))
+def test_misses_are_tuned_and_then_cleared(run):
     call = (
         "import torch; from tuner.ops import grouped_gemm_glu\n"
         "x, w = (torch.ones(shape, dtype=torch.bfloat16) for shape in [(6, 16), (2, 16, 16)])\n"

@@ -147,6 +147,10 @@ def test_shapes_of_one_bucket_are_tuned_once_and_zero_rows_as_one():
     assert [result.problem["rows"] for result in report.results] == [1, 5] and report.ok
 
 
+def test_a_bucket_with_no_legal_config_fails_with_that_cause():
+    assert "no legal config" in swept(Toy(()))[0].error
+
+
 def test_devices_share_the_buckets_and_each_binary_is_compiled_once(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNER_CACHE_DIR", str(tmp_path))
     op, other = toys.CompiledForGpus(delays(6, 1, 12, 13, 14, 9).space), replace(H100, name="another")

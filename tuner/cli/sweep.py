@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from tuner.cli.output import Db, Json, print_json, say
-from tuner.cli.timings import fields_text, print_bench, print_bench_csv, print_sweep, sweep_progress
+from tuner.cli.timings import print_bench, print_bench_csv, print_sweep, sweep_progress
 from tuner.spec.errors import InputError, TunerError
+from tuner.spec.labels import fields_text, time_label
 
 app = typer.Typer()
 
@@ -79,7 +80,7 @@ def sweep(
 
 @app.command()
 def retry(
-    trial: Annotated[int, typer.Argument(help="The trial's id, as `tuner show` prints it.")],
+    trial: Annotated[int, typer.Argument(help="The trial's id, as `tuner show --trials` prints it.")],
     op: Op = None,
     timeout: Timeout = "60s",
     device: Where = None,
@@ -93,7 +94,7 @@ def retry(
     if as_json:
         print_json(asdict(new))
     elif new.error is None:
-        say(f"Trial {new.id} passed in {new.time_us:.1f} µs: {fields_text(new.config)}")
+        say(f"Trial {new.id} passed in {time_label(new.time_us)}: {fields_text(new.config)}")
     if new.error is not None:
         raise TunerError(f"trial {new.id} ended in {new.outcome.value}: {new.error}")
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import csv
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tuner.cli.output import print_table, printable, say
+from tuner.spec.labels import bucket_label, fields_text, ratio_label, time_label
 
 if TYPE_CHECKING:
     from tuner.search.bench import Row
@@ -73,32 +74,19 @@ def _announcement(devices: Sequence[Device], buckets: int) -> str:
 
 
 def print_sweep(report: Report) -> None:
-    labels = _labels([{"op": r.key.op, "gpu": r.key.gpu, **r.key.bucket.to_json()} for r in report.results])
+    labels = _labels([(f"{r.key.op} on {r.key.gpu}", bucket_label(r.key)) for r in report.results])
     rows = []
     for label, result in zip(labels, report.results, strict=True):
-        won = result.to_json()
+        figures: list[str | None] = [None] * 4
+        if won := result.winner:
+            ratios = _ratio(won.heuristic_us, won.time_us), _ratio(won.time_us, won.floor_us)
+            figures = [fields_text(won.config), time_label(won.time_us), *ratios]
         trials = f"{result.trials} ({result.failures} failed)" if result.failures else result.trials
-        gain, over_floor = (
-            _ratio(won["heuristic_us"], won["time_us"]),
-            _ratio(won["time_us"], won["floor_us"]),
-        )
-        rows.append(
-            [
-                label,
-                fields_text(won["config"]),
-                _number(won["time_us"]),
-                gain,
-                over_floor,
-                trials,
-                result.status,
-            ]
-        )
-    print_table(
-        ["bucket", "winner", "time, µs", "gain over heuristic", "over floor", "trials", "status"], rows
-    )
+        rows.append([label, *figures, trials, result.status])
+    print_table(["bucket", "winner", "time", "gain over heuristic", "over floor", "trials", "status"], rows)
     worst = max(report.results, key=lambda result: result.failures)
     if worst.cause:
-        say(f"Failures, in the bucket with the most: {worst.cause}. `tuner show` lists them.")
+        say(f"Failures, in the bucket with the most: {worst.cause}. `tuner show --trials` lists them.")
     usage = report.usage
     parts = {"start-up": report.startup_seconds, **usage.device_seconds}
     spent = ", ".join(f"{name} {seconds:.1f}" for name, seconds in parts.items() if seconds >= 0.05)
@@ -108,20 +96,13 @@ def print_sweep(report: Report) -> None:
 
 
 def print_bench(rows: Sequence[Row]) -> None:
-    labels = _labels([{"op": row.op, "gpu": row.gpu, **row.problem} for row in rows])
-    print_table(
-        ["problem", "contender", "time, µs", "TFLOP/s", "GB/s", "over floor", "config"],
-        (
-            [
-                label,
-                row.contender,
-                *map(_number, (row.time_us, row.tflop_per_s, row.gb_per_s)),
-                _ratio(row.time_us, row.floor_us),
-                row.error or fields_text(row.config),
-            ]
-            for label, row in zip(labels, rows, strict=True)
-        ),
-    )
+    labels = _labels([(f"{row.op} on {row.gpu}", fields_text(row.problem) or "") for row in rows])
+    cells = []
+    for label, row in zip(labels, rows, strict=True):
+        rates = (None if rate is None else f"{rate:.1f}" for rate in (row.tflop_per_s, row.gb_per_s))
+        figures = time_label(row.time_us), *rates, _ratio(row.time_us, row.floor_us)
+        cells.append([label, row.contender, *figures, row.error or fields_text(row.config)])
+    print_table(["problem", "contender", "time", "TFLOP/s", "GB/s", "over floor", "config"], cells)
 
 
 def print_bench_csv(rows: Sequence[Row]) -> None:
@@ -141,28 +122,14 @@ def print_bench_csv(rows: Sequence[Row]) -> None:
         writer.writerow(map(cell, [*values[:2], *map(row.problem.get, fields), *values[2:]]))
 
 
-def _labels(rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Print the fields that all rows share, once, and return the rest of each row."""
-    shared = {
-        name: value
-        for name, value in rows[0].items()
-        if all(row.get(name) == value for row in rows) and not isinstance(value, list)
-    }
-    say(fields_text(shared) or "")
-    rest = [{name: value for name, value in row.items() if name not in shared} for row in rows]
-    ranges = [{k: f"{v[0]}..{v[1]}" if isinstance(v, list) else v for k, v in row.items()} for row in rest]
-    return [fields_text(row) or "-" for row in ranges]
-
-
-def fields_text(fields: Mapping[str, Any] | None) -> str | None:
-    return (
-        " ".join(f"{name}={value}".replace(", ", ",") for name, value in fields.items()) if fields else None
-    )
-
-
-def _number(value: float | None) -> str | None:
-    return None if value is None else f"{value:.1f}"
+def _labels(rows: Sequence[tuple[str, str]]) -> list[str]:
+    """Print what all rows share of their subject and their fields, once, and return the rest of each."""
+    parts = [[subject, *fields.split()] for subject, fields in rows]
+    # The last field stays, so that a lone row still has a label.
+    shared = [part for part in parts[0][:-1] if all(part in others for others in parts)]
+    say(" ".join(shared))
+    return [" ".join(part for part in row if part not in shared) for row in parts]
 
 
 def _ratio(one: float | None, other: float | None) -> str | None:
-    return f"{one / other:.2f}×" if one and other else None
+    return ratio_label(one / other if one and other else None)

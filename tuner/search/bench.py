@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-import tuner
 from tuner.measure.compiler import Binary, CompilePool
 from tuner.measure.failures import Failure, headline
 from tuner.measure.protocol import DEFAULT_TIMEOUT_S, TASKS, Subject
+from tuner.runtime.session import Session
 from tuner.search.jobs import read_seconds
 from tuner.search.machine import Machine
 from tuner.search.scheduler import Lane
-from tuner.search.workload import Shape, asked_targets, default_targets, load_operator
+from tuner.search.workload import Shape, asked_targets, default_targets, load_operator, timeable
 from tuner.spec.config import Config, to_json
+from tuner.spec.device import Device
 from tuner.spec.errors import InputError, TunerError
 from tuner.spec.operator import Operator
+from tuner.spec.problem import Problem
 
 BASELINE = "torch"
 _ROUNDS = 25
@@ -47,14 +49,17 @@ def bench(
 ) -> list[Row]:
     """One row for each contender on each problem. Nothing is stored."""
     operator, seconds = None if op is None else load_operator(op), read_seconds("the timeout", timeout)
-    targets = asked_targets(operator, shapes, workload)
+    targets = [(one, timeable(one, problem)) for one, problem in asked_targets(operator, shapes, workload)]
     if not (operator or targets):
         raise InputError("nothing is named: give --op or --workload")
     with Machine(device) as machine, CompilePool(2 * seconds) as pool:
-        lane = machine.lanes[0]
+        lane, session = machine.lanes[0], Session()
         if operator and not targets:
             targets = default_targets(operator, lane.device)
-        plans = [(Subject(*target, lane.where, seconds), _contenders(*target, lane)) for target in targets]
+        plans = [
+            (Subject(*target, lane.where, seconds), _contenders(*target, lane.device, session))
+            for target in targets
+        ]
         binaries = [
             {
                 name: Binary.of(subject.op, c, subject.problem, lane.device)
@@ -74,9 +79,13 @@ def bench(
         ]
 
 
-def _contenders(op: Operator, problem: Mapping[str, Any], lane: Lane) -> dict[str, Config | None]:
-    choice = tuner.lookup(op.name, arch=lane.device.arch, gpu=lane.device.name, **problem)
-    configs = {choice.source: choice.config, "heuristic": op.ranked(op.bucket(problem), lane.device)[0]}
+def _contenders(op: Operator, problem: Problem, device: Device, session: Session) -> dict[str, Config | None]:
+    bucket = op.bucket(problem)
+    choice = session.choose(op, bucket, device)
+    configs: dict[str, Config | None] = {
+        choice.source: choice.config,
+        "heuristic": op.ranked(bucket, device)[0],
+    }
     return configs if type(op).baseline is Operator.baseline else {**configs, BASELINE: None}
 
 

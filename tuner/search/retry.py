@@ -8,8 +8,7 @@ from tuner.measure.failures import Failure
 from tuner.measure.protocol import DEFAULT_TIMEOUT_S, TASKS, Subject
 from tuner.search.jobs import key_for, read_seconds, trial_of
 from tuner.search.machine import Machine
-from tuner.search.workload import load_operator
-from tuner.spec import registry
+from tuner.search.workload import load_operator, named_operator
 from tuner.spec.errors import InputError, TunerError
 from tuner.spec.operator import Operator
 from tuner.spec.provenance import provenance
@@ -31,11 +30,9 @@ def retry(
     seconds = read_seconds("the timeout", timeout)
     with Store(db) as store:
         if not (found := store.trial(trial_id)):
-            raise InputError(
-                f"{store.name} has no trial {trial_id}: `tuner show` lists the trials of a bucket"
-            )
+            raise InputError(f"{store.name} has no trial {trial_id}: `tuner show --trials` lists them")
         key, old = found
-        operator = load_operator(op or registry.get(key.op))
+        operator = load_operator(op) if op else named_operator(key.op)
         if (operator.name, operator.version) != (key.op, key.version):
             raise InputError(
                 f"trial {trial_id} is of {key.op} version {key.version}: name that one with --op"

@@ -16,7 +16,7 @@ from tuner.measure.worker import Worker, wait
 from tuner.search.jobs import Event, Job, Measured, Options, Result, Status, Usage
 from tuner.search.tuning import Candidate, Tuning
 from tuner.spec.device import Device
-from tuner.spec.errors import StorageError
+from tuner.spec.errors import InputError, StorageError
 from tuner.spec.keys import distance
 from tuner.spec.records import Outcome
 
@@ -103,8 +103,11 @@ class _Scheduler:
             now, unfinished = time.monotonic(), len(self._queue) + len(self._open)
             span = max(0, self._deadline - now) * min(1, _MOST_OPEN / unfinished)
             finals_s = _FINAL_S * min(unfinished, _MOST_OPEN) / max(1, len(self._lanes))
-            tuning = Tuning(self._queue.popleft(), self._options, self._pool)
-            self._open.append(_Entry(tuning, now + max(span / 2, span - finals_s)))
+            job, cutoff = self._queue.popleft(), now + max(span / 2, span - finals_s)
+            try:
+                self._open.append(_Entry(Tuning(job, self._options, self._pool), cutoff))
+            except InputError as refusal:
+                self._events.append(Result(job.key, job.problem, Status.FAILED, error=str(refusal)))
         for entry in list(self._open) if self._lost else ():
             if error := self._lost.get(entry.tuning.job.device):
                 self._close(entry, entry.tuning.fail(error, Status.BUSY))

@@ -1,8 +1,9 @@
 """A sweep from end to end: choose the buckets, tune them, and store each result as it arrives."""
 
+import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,15 +13,26 @@ from tuner.measure.protocol import DEFAULT_TIMEOUT_S
 from tuner.search.jobs import Event, Job, Measured, Options, Result, Status, Usage, key_for, read_seconds
 from tuner.search.machine import Machine
 from tuner.search.sampler import SAMPLERS
-from tuner.search.workload import Shape, Target, asked_targets, default_targets, load_operator
+from tuner.search.wanted import settle, wanted
+from tuner.search.workload import (
+    Shape,
+    Target,
+    asked_targets,
+    default_targets,
+    load_operator,
+    named_operator,
+    timeable,
+)
 from tuner.spec import registry
 from tuner.spec.device import Device
 from tuner.spec.errors import InputError
 from tuner.spec.operator import Operator
 from tuner.spec.problem import Problem
 from tuner.spec.provenance import provenance
+from tuner.spec.records import Key
 
 _RELATED = 3
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -88,6 +100,7 @@ def sweep(
         raise InputError("--misses and --stale choose different buckets: run one after the other")
     with ExitStack() as stack:
         store = stack.enter_context(Store(db))
+        missed = [(miss.key, miss.problem) for miss in wanted(store)] if misses else []
         if ray is None:
             backend: Any = stack.enter_context(Machine(device))
         else:
@@ -97,16 +110,20 @@ def sweep(
         jobs: list[Job] = []
         for model in dict.fromkeys(backend.devices):
             if stale:
-                targets = list(_stale_targets(store, operator, asked, model))
-            elif misses:
-                targets = asked + list(_missed_targets(store, operator, model))
+                targets = _stale(store, operator, asked, model)
+            elif operator and not (asked or misses):
+                targets = default_targets(operator, model)
             else:
-                targets = asked or default_targets(operator, model)  # type: ignore[arg-type]
+                targets = [*asked, *_recorded(missed, operator, model).values()]
             jobs += _jobs(store, targets, model)
+        if elsewhere := {key.gpu for key, _ in missed} - {model.name for model in backend.devices}:
+            _log.warning("there are also misses for %a: sweep there too", sorted(elsewhere))
         startup_seconds = time.monotonic() - start
         progress(Plan(backend.devices, len(jobs)))
         events = stack.enter_context(closing(backend.tune(jobs, options)))
         results, usage = _keep(store, jobs, events, progress)
+        if misses and (message := settle(store, [result.key for result in results if result.winner])):
+            _log.warning("%s", message)
     return Report(backend.devices, results, time.monotonic() - start, startup_seconds, usage)
 
 
@@ -127,36 +144,39 @@ def _options(
     return Options(sampler, trials, seconds, read_seconds("the timeout", timeout), seed, stale)
 
 
-def _known(name: str, wanted: Operator | None) -> Operator | None:
-    """The operator that a stored name stands for, if it is wanted and this process has it."""
-    if wanted:
-        return wanted if wanted.name == name else None
-    return load_operator(name) if name in registry.names() else None
+def _recorded(
+    records: Iterable[tuple[Key, Problem]], op: Operator | None, device: Device
+) -> dict[Key, Target]:
+    """The stored problems that are for this device, and for `op` or else any operator known here."""
+    targets, passed_over = {}, {}
+    for key, problem in records:
+        if (key.arch, key.gpu) != (device.arch, device.name) or (op and key.op != op.name):
+            continue
+        try:
+            owner = op or named_operator(key.op)
+            if owner.version == key.version:
+                targets[key] = owner, owner.problem(problem)
+        except InputError as error:
+            passed_over[key.op] = str(error)
+    for name, cause in passed_over.items():
+        _log.warning("passed over buckets of %r (name your own operator with --op): %a", name, cause)
+    return targets
 
 
-def _stale_targets(
-    store: Store, op: Operator | None, asked: Sequence[Target], device: Device
-) -> Iterator[Target]:
+def _stale(store: Store, op: Operator | None, asked: Sequence[Target], device: Device) -> list[Target]:
+    winners = {
+        winner.key: winner for winner in store.winners(op.name if op else None, device.arch, device.name)
+    }
+    tuned_at = [
+        (key, winner.final.points[0]["problem"] if winner.final.points else key.bucket.upper)
+        for key, winner in winners.items()
+    ]
     only = {key_for(*target, device) for target in asked}
-    for winner in store.winners(op.name if op else None, device.arch, device.name):
-        owner = _known(winner.key.op, op)
-        current = owner and owner.version == winner.key.version and (not only or winner.key in only)
-        if owner and current and winner.provenance != provenance(owner):
-            points = winner.final.points
-            yield owner, owner.problem(points[0]["problem"] if points else winner.key.bucket.upper)
-
-
-def _missed_targets(store: Store, op: Operator | None, device: Device) -> Iterator[Target]:
-    from tuner.search.wanted import wanted
-
-    for miss in wanted(store):
-        owner = _known(miss.key.op, op)
-        if (
-            owner
-            and owner.version == miss.key.version
-            and (miss.key.arch, miss.key.gpu) == (device.arch, device.name)
-        ):
-            yield owner, owner.problem(miss.problem)
+    return [
+        target
+        for key, target in _recorded(tuned_at, op, device).items()
+        if winners[key].provenance != provenance(target[0]) and (not only or key in only)
+    ]
 
 
 def _jobs(store: Store, targets: Sequence[Target], device: Device) -> list[Job]:
@@ -166,13 +186,8 @@ def _jobs(store: Store, targets: Sequence[Target], device: Device) -> list[Job]:
         key = key_for(op, problem, device)
         if key not in jobs:
             related = [store.trials(other) for other in store.neighbours(key)[:_RELATED]]
-            jobs[key] = Job(op, _inside(op, problem), device, store.trials(key), store.winner(key), related)
+            jobs[key] = Job(op, timeable(op, problem), device, store.trials(key), store.winner(key), related)
     return list(jobs.values())
-
-
-def _inside(op: Operator, problem: Problem) -> Problem:
-    """The problem, but with one for a size of zero, which would leave nothing to time."""
-    return {**problem, **{name: max(problem[name], low) for name, low, _ in op.bucket(problem).ranges}}
 
 
 def _keep(
@@ -192,7 +207,7 @@ def _keep(
                 else:  # Another sweep got there first, with a config that this one did not beat.
                     event = replace(event, winner=store.winner(event.key), status=Status.UNCHANGED)
             elif event.disproved:
-                store.withdraw(event.key)
+                store.withdraw(event.key, standing[event.key])
             results[event.key] = event
         progress(event)
     return [results[key] for key in standing], usage

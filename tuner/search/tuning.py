@@ -72,7 +72,7 @@ class Tuning:
         """Whether there are configs left that are worth proposing."""
         if self._cut_short or self._room <= 0:
             return False
-        if self._leaders and any(self._times.get(one, True) for one in self._leaders):
+        if self._leaders and not all(map(self._failed, self._leaders)):
             return False
         if not self._open:
             return False
@@ -113,7 +113,7 @@ class Tuning:
     def defenders(self) -> list[Candidate]:
         """Those who win a tie, in order."""
         pair = dict.fromkeys([self._standing, self._heuristic])
-        return [one for one in pair if one and self._times.get(one, True)]
+        return [one for one in pair if one and not self._failed(one)]
 
     def crown(self, finalists: Sequence[Candidate], points: Sequence[Point], timings: Timings) -> Result:
         entries = {
@@ -161,7 +161,10 @@ class Tuning:
 
     @property
     def _settled(self) -> bool:
-        return bool(self._fresh and self._standing and len(self.trials) <= self._fresh.final.trials)
+        """Whether no trial is newer than the standing winner's final. An imported one may have none."""
+        if not (self._fresh and self._standing):
+            return False
+        return len(self.trials) == self._resumed and self._resumed in (0, self._fresh.final.trials)
 
     @property
     def _room(self) -> float:
@@ -178,8 +181,8 @@ class Tuning:
     def _finished(self) -> Winner | None:
         """The standing winner, if its search ran to its end and this sweep asks for no longer one."""
         longer = self._options.trials or self._options.sampler == "grid"
-        done = self._fresh and self._standing and self._fresh.final.space is not None
-        return self._fresh if done and not longer and self._times.get(self._standing, True) else None  # type: ignore[arg-type]
+        done = self._fresh and self._fresh.final.space is not None
+        return self._fresh if done and not longer and self._standing in self.defenders() else None
 
     @cached_property
     def _newcomers(self) -> list[Candidate]:
@@ -224,11 +227,14 @@ class Tuning:
                 self.waiting.append(one)
                 self._pool.request(one.binary)
 
+    def _failed(self, one: Candidate) -> bool:
+        return one in self._times and self._times[one] is None
+
     def _learn(self, trial: Trial) -> None:
         if one := self._space.get(config_key(trial.config)):
             if trial.outcome != Outcome.OK or trial.problem == self.job.problem:
                 self._times[one] = trial.time_us
-            elif self._times.get(one, True) is None:  # It failed before, and has passed since.
+            elif self._failed(one):  # It has passed since, at another problem.
                 del self._times[one]
 
     @cached_property

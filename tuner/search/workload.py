@@ -1,7 +1,5 @@
 """Turns shapes and workload files into the problems that a sweep or a benchmark is asked for."""
 
-import csv
-import io
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner.search.table import csv_rows
 from tuner.spec import registry
 from tuner.spec.device import Device
 from tuner.spec.errors import InputError
@@ -29,7 +28,7 @@ class _Row:
 
 def load_operator(op: str | Operator) -> Operator:
     """The operator, once it is certain that a worker can import it."""
-    op = registry.load(op) if isinstance(op, str) else registry.register(op)
+    op = registry.load(op)
     try:
         if type(op).__module__ == "__main__":
             raise pickle.PicklingError("it is declared in the main script")
@@ -40,6 +39,11 @@ def load_operator(op: str | Operator) -> Operator:
             "level of an importable module, and keep only plain data in its instance"
         ) from None
     return op
+
+
+def named_operator(name: str) -> Operator:
+    """A registered or installed operator. Text from a file or a database never names a module."""
+    return load_operator(registry.get(name) if ":" in name else name)
 
 
 def asked_targets(
@@ -58,6 +62,11 @@ def default_targets(op: Operator, device: Device) -> list[Target]:
     if not targets:
         raise InputError(f"{op.name} has no default workload: give --shape or --workload")
     return targets
+
+
+def timeable(op: Operator, problem: Problem) -> Problem:
+    """The problem, but with one for a size of zero, which would leave nothing to time."""
+    return {**problem, **{name: max(problem[name], low) for name, low, _ in op.bucket(problem).ranges}}
 
 
 def read_workload(path: Path, op: Operator | None) -> list[Target]:
@@ -85,9 +94,8 @@ def read_workload(path: Path, op: Operator | None) -> list[Target]:
 def _target(row: _Row, default: Operator | None) -> Target:
     line = row.line
     try:
-        # Only registered names: a file that was passed around must not choose what is imported.
         named = next((value for name, value, _ in row.cells if name.lower() == "op" and value), None)
-        op = registry.get(named) if named else default
+        op = default if not named or (default and named == default.name) else named_operator(named)
         if op is None:
             raise InputError("no operator is named: add an op field, or --op")
         if default and op.name != default.name:
@@ -111,13 +119,7 @@ def _target(row: _Row, default: Operator | None) -> Target:
 
 def _table(text: str) -> Iterator[_Row]:
     """A header and its rows. Lines above the header that hold one cell, such as a title, are passed over."""
-    delimiter = max(",;\t", key=text.count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise InputError(f"line {reader.line_num}: {error}") from None
-    rows = [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("# ")]
+    rows = list(csv_rows(text))
     start = next((i for i, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
     for line, cells in rows[start + 1 :]:
         header_line, header = rows[start]
