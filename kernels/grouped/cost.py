@@ -15,18 +15,23 @@ _MEAN = sum(share * load for share, load in zip(_SHARES, _POPULARITY, strict=Tru
 
 # Fitted to exhaustive recordings on an H100. Times are nanoseconds of one multiprocessor.
 _LAUNCH_US = 6.0
-_MMA_NS = 1.45
+_CLUSTER_US = 0.5
+_MMA_NS = 1.06
 """For one row of x against 64 weight rows, 64 deep, at the clock of sustained load."""
-_MMA_LEAST_ROWS = 40.0
-"""Below this many rows a WGMMA waits for its weights to leave shared memory."""
-_LOAD_NS = 1.8
+_LOAD_NS = 1.7
 """For 128 bytes from L2."""
-_STAGE_NS = 60.0
-_EPILOGUE_NS = 4.0
-_OVERLAPPED = 0.3
-_LATENCY_NS = 1200.0
-_BLEND = 4.0
-_ENERGY = 0.1
+_MULTICAST = 0.72
+"""What a load that the cluster shares costs each block, against one of its own."""
+_LOAD_POWER = 0.12
+"""Loads that the arithmetic hides still draw power, and so lower the clock."""
+_LATENCY_NS = 1000.0
+_STALL = 0.8
+"""The share of time lost to late loads, with one stage in flight."""
+_EPILOGUE_NS = 11.0
+"""For one row against 128 weight rows. Ping-pong hides it."""
+_TAIL = 0.18
+"""The share of a tile's time for which a block ends after the others."""
+_BLEND = 6.0
 
 
 @lru_cache(maxsize=256)
@@ -49,31 +54,27 @@ def _blend(*limits: float) -> float:
 
 def hopper_us(config: Config, problem: Problem, device: Device) -> float:
     tile_n, tile_k, (cluster_m, cluster_n) = config["tile_n"], config["tile_k"], config["cluster"]
-    k, n = problem["k"], problem["n"]
+    k, n, slabs = problem["k"], problem["n"], tile_k // 64
     columns = ceil(2 * n / (tile_n * cluster_n)) * cluster_n
-    slabs = tile_k // 64
-    depth = ceil(k / tile_k) * slabs
-    # A slab cannot be loaded until its stage is free, and one stage is always being read.
-    refill_ns = _LATENCY_NS / ((config["stages"] - 1) * slabs)
-    epilogue_ns = (
-        _EPILOGUE_NS * tile_n / 128 * (_OVERLAPPED if config["pingpong"] or config["stagger"] else 1)
-    )
-    classes = []
+    in_flight = (config["stages"] - 1) * slabs
+    depth = ceil(k / tile_k) * slabs * (1 + _STALL / in_flight**2)
+    w_share, x_share = (_MULTICAST if blocks > 1 else 1 for blocks in config["cluster"])
+    epilogue_ns = 0 if config["pingpong"] else _EPILOGUE_NS * tile_n / 128
+    classes = []  # (tiles, nanoseconds for each, bytes of memory for all)
     for count, row_tiles, rows in _groups(problem["experts"], problem["rows"], config["tile_m"] * cluster_m):
         height = rows / (row_tiles * cluster_m) + 8
-        mma_ns = _MMA_NS * max(height, _MMA_LEAST_ROWS) * tile_n / 64
-        load_ns = _LOAD_NS * (tile_n / cluster_m + height / cluster_n) + _STAGE_NS / slabs
-        tile_ns = depth * (_blend(mma_ns, load_ns, refill_ns) + _ENERGY * load_ns) + epilogue_ns * height
-        classes.append(
-            (count * row_tiles * cluster_m * columns, tile_ns, count * 2 * (2 * n * k + rows * (k + n)))
-        )
+        load_ns = _LOAD_NS * (tile_n * w_share + height * x_share)
+        slab_ns = _blend(_MMA_NS * height * tile_n / 64, load_ns, _LATENCY_NS / in_flight)
+        tile_ns = depth * (slab_ns + _LOAD_POWER * load_ns) + epilogue_ns * height
+        moved = 2 * count * (2 * n * k + rows * (k + n))
+        classes.append((count * row_tiles * cluster_m * columns, tile_ns, moved))
     tiles = sum(count for count, _, _ in classes)
-    waves = ceil(tiles / device.sm_count) if tiles < 2 * device.sm_count else tiles / device.sm_count + 0.5
+    waves = tiles / device.sm_count
+    waves = ceil(waves) if waves < 4 else waves
+    tail_ns = _TAIL * sum(count * ns for count, ns, _ in classes) / tiles
     bytes_per_ns = (device.bandwidth or H100.bandwidth) / 1e9
-    total_ns = sum(
-        _blend(count * tile_ns * waves / tiles, moved / bytes_per_ns) for count, tile_ns, moved in classes
-    )
-    return _LAUNCH_US + total_ns / 1000
+    total_ns = sum(_blend(count / tiles * waves * ns, moved / bytes_per_ns) for count, ns, moved in classes)
+    return _LAUNCH_US + _CLUSTER_US * (cluster_m * cluster_n > 1) + (total_ns + tail_ns) / 1000
 
 
 def portable_us(config: Config, problem: Problem, device: Device) -> float:

@@ -57,9 +57,8 @@ def configs(problem: Problem, device: Device) -> Iterator[Config]:
         if height * width < min(mean_rows * 128, 192 * 128):
             continue
         knobs = {"impl": "cute", **{name: getattr(t, name) for name in _COMPILED_KNOBS}}
-        for stages, band, stagger in product(
+        for stages, band in product(
             (t.most_stages, t.most_stages // 2) if t.most_stages >= 8 else (t.most_stages,),
             (8, 2) if mean_rows > height else (8,),
-            (2, 0) if t.team == 2 and t.tile_m >= 128 and mean_rows >= 64 else (0,),
         ):
-            yield {**knobs, "stages": stages, "band": band, "stagger": stagger}
+            yield {**knobs, "stages": stages, "band": band}

@@ -31,5 +31,3 @@ class Arguments(NamedTuple):
     """Column tiles that the scheduler walks side by side; see `scheduler.locate`."""
     box_rows: Int32
     """Rows of x in one TMA load."""
-    stagger: Int32
-    """Stages by which the first of two cooperating warpgroups finishes a tile ahead of the second."""

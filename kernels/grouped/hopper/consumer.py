@@ -3,14 +3,13 @@
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, const_expr, cute, select_
+from cutlass import Constexpr, Float32, Int32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from tuner.kernels.grouped.hopper import epilogue, operands, ptx, ring, tiling
 from tuner.kernels.grouped.hopper.arguments import ELEMENTS, Arguments
 from tuner.kernels.grouped.hopper.tiling import BLOCK, ROW_STEP, Tiling
 
-_STAGGER_BARRIER = 7
 _TURN_BARRIERS = 8
 
 
@@ -111,30 +110,27 @@ def _multiply(
     x = mma.make_fragment_B(view.partition_B(operands.shared_rows(t, rows)))  # (1, 1, step, slab)
     used = cute.make_layout(((2, 2, rows // 8), t.blocks, 1), stride=((1, 2, 4), t.tile_m // 2, 0))
     sums = cute.make_tensor(accumulators.iterator, used)
-    # The second warpgroup holds back its last stages, and multiplies them during the first one's epilogue.
-    staggered = (a.stagger > 0) if const_expr(t.team == 2) else False
-    last_k = (a.x.shape[1] - 1) & -t.tile_k
-    hold_at = Int32(select_(staggered & (group == 1), last_k - (a.stagger - 1) * t.tile_k, -1))
     previous = stage
     for k in cutlass.range(0, a.x.shape[1], t.tile_k, unroll=1):
-        if k == hold_at:
-            cute.arch.barrier(barrier_id=_STAGGER_BARRIER, number_of_threads=256)
         cute.arch.mbarrier_wait(ring.full(stage), phase)
         if const_expr(t.gather):
             # cp.async wrote through the generic proxy, and WGMMA reads through the asynchronous one.
             cute.arch.fence_view_async_shared()
         _issue(mma, sums, weights, x, [stage * t.slabs + slab for slab in range(t.slabs)], k > 0)
-        # This stage's WGMMAs stay in flight while the previous stage is released.
-        warpgroup.wait_group(1)
-        ring.release(t, previous, k > 0)
+        if const_expr(t.team > 1):
+            # The rest of the team keeps the tensor cores busy, so free the stage at the first moment.
+            warpgroup.wait_group(0)
+            ring.release(t, stage, True)
+        else:
+            warpgroup.wait_group(1)
+            ring.release(t, previous, k > 0)
         previous = stage
         stage, phase = ring.advance(stage, phase, a.stages)
-    if staggered & (group == 0):
-        cute.arch.barrier_arrive(barrier_id=_STAGGER_BARRIER, number_of_threads=256)
     if const_expr(t.pingpong):
         _pass_turn(group, stage, phase)
-    warpgroup.wait_group(0)
-    ring.release(t, previous, True)
+    if const_expr(t.team == 1):
+        warpgroup.wait_group(0)
+        ring.release(t, previous, True)
     return stage, phase
 
 

@@ -66,12 +66,11 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         stages: Int32,
         band: Int32,
         box_rows: Int32,
-        stagger: Int32,
         blocks: Int32,
         stream: Any,
     ) -> None:
         sides = [None if const_expr(side is None) else Side(*side) for side in (bias, alpha, prob, gather)]
-        a = Arguments(x, offsets, out, preact, *sides, constants, stages, band, box_rows, stagger)
+        a = Arguments(x, offsets, out, preact, *sides, constants, stages, band, box_rows)
         _grouped_gemm(t, a, operands.map_weights(t, w), operands.map_rows(x, box_rows)).launch(
             grid=(blocks, 1, 1),
             block=(t.threads, 1, 1),
@@ -95,6 +94,6 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         fake(2, 1) if t.preact else None,
         *(side if given else None for given in (t.bias, t.alpha, t.prob, t.gather)),
         (Float32(0),) * 4 if t.activation == "swiglu_clamped" else None,
-        *[Int32(0)] * 5,
+        *[Int32(0)] * 4,
         make_fake_stream(use_tvm_ffi_env_stream=True),
     ]

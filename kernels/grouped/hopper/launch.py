@@ -36,8 +36,6 @@ def _box_rows(tile_m: int, problem: Problem) -> int:
 def bind(config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
     cluster_size = config["cluster"][0] * config["cluster"][1]
     stages, band, box_rows = config["stages"], config["band"], _box_rows(config["tile_m"], problem)
-    # With a short K the first warpgroup could get a whole tile ahead, and signal the second twice.
-    stagger = config["stagger"] if problem["k"] > 2 * stages * config["tile_k"] else 0
     blocks = device.sm_count - device.sm_count % cluster_size
     clamped = problem["activation"] == "swiglu_clamped"
 
@@ -67,7 +65,6 @@ def bind(config: Config, problem: Problem, device: Device, compiled: Any) -> Lau
             stages,
             band,
             box_rows,
-            stagger,
             blocks,
         )
 

@@ -1,0 +1,174 @@
+"""Times `grouped_gemm_glu` beside PyTorch, Triton and quack, on a Hopper GPU.
+
+    python -m benchmarks.glu [--held-out] [--json FILE]
+
+It sweeps the shapes that the database lacks, lets each peer tune, verifies every contender, and then times them
+together: CUDA graphs, cold L2, shuffled order, steady power. It needs the packages triton and quack-kernels.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import torch
+
+import tuner
+from benchmarks import triton_glu
+from benchmarks.shapes import HELD_OUT, TWENTY
+from tuner.kernels.grouped.glu import GROUPED_GEMM_GLU as OP
+from tuner.kernels.grouped.inputs import glu_case
+from tuner.measure.clock import Clock
+from tuner.measure.tensors import SeededTensors
+from tuner.measure.verify import Verifier
+from tuner.ops import grouped_gemm_glu
+from tuner.runtime.devices import describe
+from tuner.runtime.kernel_cache import compile_kernel
+from tuner.spec.device import Device
+
+PEERS = ("torch", "triton", "quack", "quack_tuned")
+COLUMNS = ("floor", "tuned", "heuristic", *PEERS)
+
+
+def ceilings(clock: Clock) -> Device:
+    """The two rates of the floor, at steady power."""
+    a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    source, target = (torch.randn(1 << 28, device="cuda") for _ in range(2))
+    multiply = median(clock.time({0: lambda: a @ a.T}, warm_s=1.0)[0])
+    copy = median(clock.time({0: lambda: torch.neg(source, out=target)}, warm_s=0.1)[0])
+    return Device("", "", 0, bandwidth=2e6 * source.nbytes / copy, flops=2e6 * 8192**3 / multiply)
+
+
+def quack_call(x, w, offsets, tuned):
+    from quack.gemm_interface import gemm_gated
+
+    starts = torch.cat([offsets.new_zeros(1), offsets])
+    options = {"activation": "swiglu", "store_preact": False, "concat_layout": ("B",), "tuned": tuned}
+    weights = w.transpose(1, 2)
+    return lambda: gemm_gated(x, weights, cu_seqlens_m=starts, **options)[1]
+
+
+def contenders(clock, problem, case, heuristic):
+    """Every contender as a call without arguments, and the seconds that quack's autotuner took."""
+    x, w, offsets = (case.args[name] for name in ("x", "w", "offsets"))
+    triton = {config: triton_glu.bind(x, w, offsets, config) for config in triton_glu.CONFIGS}
+    rough = {config: min(samples) for config, samples in clock.time(triton, rounds=1, warm_s=0).items()}
+    close = {config: call for config, call in triton.items() if rough[config] < 1.3 * min(rough.values())}
+    samples = clock.time(close, rounds=9, warm_s=0)
+    calls = {
+        "tuned": lambda: grouped_gemm_glu(x, w, offsets),
+        "heuristic": lambda: grouped_gemm_glu(x, w, offsets, config=heuristic),
+        "torch": case.call(OP.baseline(problem, describe(x.device))),
+        "triton": close[min(close, key=lambda config: median(samples[config]))],
+        "quack": quack_call(x, w, offsets, tuned=False),
+        "quack_tuned": quack_call(x, w, offsets, tuned=True),
+    }
+    start = time.perf_counter()
+    calls["quack_tuned"]()
+    torch.cuda.synchronize()
+    return calls, time.perf_counter() - start
+
+
+def host_us(call):
+    """The host's time for one eager call, in bursts too short to fill the GPU's queue."""
+    bursts = []
+    for _ in range(9):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(200):
+            call()
+        bursts.append((time.perf_counter() - start) / 200 * 1e6)
+    return median(bursts)
+
+
+def workspace_bytes(call):
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    result = call()
+    return torch.cuda.max_memory_allocated() - before - result.nbytes
+
+
+def measure(shape, heuristic, clock, tensors, rates):
+    problem = OP.problem(shape.fields)
+    case = glu_case(problem, shape.group_sizes(), tensors)
+    calls, tuning_s = contenders(clock, problem, case, heuristic)
+    verifier = Verifier(OP, problem, case)
+    for call in calls.values():
+        verifier.check(call, returns=True)
+    floor = rates.floor_us(case.work)
+    samples = clock.time(calls, rounds=max(15, min(60, int(1e5 / floor))))
+    row = {"model": shape.model, "tokens": shape.tokens, "skew": shape.skew, "floor": floor}
+    row |= {name: median(times) for name, times in samples.items()}
+    row |= {"quack_tuning_s": tuning_s, "workspace_bytes": workspace_bytes(calls["tuned"])}
+    if floor < 100:
+        row["host_us"] = {name: host_us(calls[name]) for name in ("tuned", "torch", "quack_tuned")}
+    return row | {"config": dict(tuner.lookup(OP.name, **shape.fields).config)}
+
+
+def summarise(rows):
+    def ratios(times):
+        return [times(row) / row["tuned"] for row in rows]
+
+    best, heuristic = (
+        ratios(lambda row: min(row[peer] for peer in PEERS)),
+        ratios(lambda row: row["heuristic"]),
+    )
+    hosts = [row["host_us"] for row in rows if "host_us" in row]
+    ours, quack = (median(host[name] for host in hosts) for name in ("tuned", "quack_tuned"))
+    for label, value, target in (
+        ("faster than torch", geometric_mean(ratios(lambda row: row["torch"])), ">= 1.4"),
+        ("faster than Triton", geometric_mean(ratios(lambda row: row["triton"])), ""),
+        ("faster than tuned quack", geometric_mean(ratios(lambda row: row["quack_tuned"])), ">= 1.11"),
+        ("faster than the best peer", geometric_mean(best), ">= 1.04"),
+        ("  on the worst shape", min(best), ">= 0.97"),
+        ("heuristic over tuned", geometric_mean(heuristic), "<= 1.10"),
+        ("  on the worst shape", max(heuristic), "<= 1.25"),
+        ("tuned over the floor", 1 / geometric_mean(ratios(lambda row: row["floor"])), ""),
+        ("host cost, us", ours, ""),
+        ("  over quack's", ours / quack, "<= 0.25"),
+        ("workspace, MiB", max(row["workspace_bytes"] for row in rows) / 2**20, "< 64"),
+        ("quack's tuning, s", sum(row["quack_tuning_s"] for row in rows), ""),
+    ):
+        print(f"{label:28}{value:9.3f}  {target}")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--held-out", action="store_true", help="other models, token counts and routing")
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    args = parser.parse_args()
+    shapes, device = HELD_OUT if args.held_out else TWENTY, describe(torch.device("cuda:0"))
+
+    tuner.sweep(OP.name, shapes=[shape.fields for shape in shapes], device="cuda:0")
+    # Importing quack patches the compiler, so our kernels are built first.
+    heuristics = []
+    for shape in shapes:
+        problem = OP.problem(shape.fields)
+        heuristics.append(OP.ranked(OP.bucket(problem), device)[0])
+        for config in (heuristics[-1], tuner.lookup(OP.name, **shape.fields).config):
+            if kernel := OP.kernel(config, problem, device):
+                compile_kernel(OP, kernel, device.arch)
+
+    clock, tensors, rows = Clock("cuda:0"), SeededTensors("cuda:0"), []
+    rates = ceilings(clock)
+    print(f"{device.name}: {rates.bandwidth / 1e12:.2f} TB/s, {rates.flops / 1e12:.0f} TFLOP/s; times in us")
+    print(f"{'':18}tokens skew" + "".join(f"{name:>12}" for name in COLUMNS))
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ.setdefault("QUACK_CACHE_DIR", empty)
+        os.environ.setdefault("QUACK_COMPILE_WORKERS", str(os.cpu_count()))
+        for shape, heuristic in zip(shapes, heuristics, strict=True):
+            rows.append(measure(shape, heuristic, clock, tensors, rates))
+            times = "".join(f"{rows[-1][name]:12.1f}" for name in COLUMNS)
+            print(f"{shape.model:18}{shape.tokens:6}{shape.skew:5}{times}", flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(rows, indent=1))
+    summarise(rows)
+
+
+if __name__ == "__main__":
+    main()
