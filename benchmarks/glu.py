@@ -2,8 +2,8 @@
 
     python -m benchmarks.glu [--held-out] [--json FILE]
 
-It sweeps the shapes that the database lacks, lets each peer tune, verifies every contender, and then times them
-together: CUDA graphs, cold L2, shuffled order, steady power. It needs the packages triton and quack-kernels.
+It sweeps the shapes that the database lacks, lets each peer tune, verifies every contender, and then times
+them together: CUDA graphs, cold L2, shuffled order, steady power. It needs triton and quack-kernels.
 """
 
 import argparse
@@ -145,6 +145,7 @@ def main():
     shapes, device = HELD_OUT if args.held_out else TWENTY, describe(torch.device("cuda:0"))
 
     tuner.sweep(OP.name, shapes=[shape.fields for shape in shapes], device="cuda:0")
+    tuner.refresh()
     # Importing quack patches the compiler, so our kernels are built first.
     heuristics = []
     for shape in shapes:

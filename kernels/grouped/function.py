@@ -140,7 +140,8 @@ def _fake(x: Tensor, w: Tensor, *args: Any) -> list[Tensor]:
 
 _TRACED = define(
     "grouped_gemm_glu(Tensor x, Tensor w, Tensor offsets, Tensor? bias, Tensor? alpha, Tensor? prob, "
-    "Tensor? gather, str activation, str layout, bool return_preact, float[] constants, str? config) -> Tensor[]",
+    "Tensor? gather, str activation, str layout, bool return_preact, float[] constants, str? config) "
+    "-> Tensor[]",
     _run_traced,
     _fake,
 )

@@ -28,7 +28,7 @@ class GroupedGemmGlu(Operator):
         yield from space.configs(problem, device)
         if device.is_cpu:
             yield from grid(impl=["torch"], method=["loop"], upcast=[True, False], chunk=[4096, 256, 32])
-        # On other GPUs, in fp16 and past its limit of groups, PyTorch reads the offsets on the host or refuses.
+        # Elsewhere PyTorch's grouped product reads the offsets on the host, or refuses so many groups.
         native = device.arch == "sm_90a" and problem["dtype"] == "bf16" and problem["experts"] < 1024
         if problem["aligned"] and (device.is_cpu or native):
             yield {"impl": "torch", "method": "grouped"}

@@ -1,5 +1,5 @@
 """The grouped GEMM for sm_90a, in CuTe DSL.
 
-The operands are swapped: weight rows are the M of a WGMMA, and a group's rows are its N. N may be any multiple
-of 8, so each tile picks the instruction that fits its rows, and a ragged group wastes almost no arithmetic.
+The operands are swapped: weight rows are the M of a WGMMA, and a group's rows are its N. N may be any
+multiple of 8, so each tile picks the instruction that fits its rows, and ragged groups waste little.
 """

@@ -21,9 +21,8 @@ def consume(t: Constexpr[Tiling], a: Arguments, group: Int32) -> None:
     stage, phase = Int32(0), Int32(0)
     if const_expr(t.cluster_size > 1):
         cute.arch.cluster_wait()
-    if const_expr(t.pingpong):
-        if group == 1:
-            _pass_turn(group, stage, phase)
+    if t.pingpong & (group == 1):
+        _pass_turn(group, stage, phase)
     rows, unowned = Int32(0), Int32(0)
     while rows >= 0:
         if const_expr(t.pingpong):

@@ -1,7 +1,7 @@
 """The GLU epilogue: scale, bias and activate the accumulators, then transpose them into rows of the output.
 
-For each of its blocks a warp holds a strip of 8 columns. A lane has column lane / 4 of the strip, and of every
-8 rows the two from 2 · (lane % 4).
+For each of its blocks a warp holds a strip of 8 columns. A lane has column lane / 4 of the strip, and of
+every 8 rows the two from 2 · (lane % 4).
 """
 
 from itertools import product

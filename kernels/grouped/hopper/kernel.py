@@ -12,7 +12,7 @@ from tuner.kernels.grouped.hopper.tiling import Tiling
 
 
 def _registers(t: Tiling) -> tuple[int, int] | None:
-    """Registers for a producer and a consumer thread, where an equal share would not hold the accumulators."""
+    """Registers for a producer and a consumer thread, where equal shares would not hold the accumulators."""
     if t.accumulators + 48 <= 65536 // t.threads:
         return None
     return (56, 224) if t.warpgroups == 2 else (56, 152)

@@ -1,7 +1,7 @@
 """How x and the weights get from global memory into a slab, and how WGMMA sees them there.
 
-A thread's accumulators cover weight rows r and r + 8 of a block. With K contiguous, TMA lays each block out as
-8 gates, 8 ups, 8 gates and so on, so that a thread holds both halves of its columns in any layout.
+A thread's accumulators cover weight rows r and r + 8 of a block. With K contiguous, TMA lays each block out
+as 8 gates, 8 ups, 8 gates and so on, so that a thread holds both halves of its columns in any layout.
 """
 
 from typing import Any

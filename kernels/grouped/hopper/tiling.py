@@ -54,7 +54,7 @@ class Tiling:
 
     @property
     def split_gates(self) -> bool:
-        """Whether gates and ups arrive in alternate blocks, as TMA cannot interleave a contiguous dimension."""
+        """Whether gates and ups arrive in alternate blocks: TMA cannot interleave a contiguous dimension."""
         return self.w_major == "n" and self.layout != "interleaved"
 
     @property
