@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tuner.cli import database, history, lookup, serve, sweep
+from tuner.cli import database, history, lookup, replay, serve, sweep
 from tuner.cli.output import printable
 from tuner.spec.errors import InputError, TunerError
 
@@ -21,6 +21,7 @@ app.add_typer(lookup.app)
 app.add_typer(serve.app)
 app.add_typer(history.app)
 app.add_typer(database.app)
+app.add_typer(replay.app)
 
 
 @app.callback()

@@ -1,0 +1,73 @@
+"""Configs as rows of numbers, so that similar configs lie close together."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tuner.spec.config import Config, config_key, to_json
+
+_MOST_LABELS = 32
+
+
+class Space(Sequence[Config]):
+    """Distinct configs and their encoding, which several searches can share."""
+
+    def __init__(self, configs: Sequence[Config]) -> None:
+        self._configs = list(configs)
+        self.positions = {config_key(config): i for i, config in enumerate(self._configs)}
+        self._by_identity = {id(self._configs[i]): i for i in self.positions.values()}
+        rows = [dict(_scalars("", to_json(config))) for config in self._configs]
+        names = dict.fromkeys(name for row in rows for name in row)
+        knobs = [[row.get(name) for row in rows] for name in names]
+        self.levels = _varying([_levels(values) for values in knobs], len(rows)).astype(int)
+        """(configs, knobs): which of its values each knob has. A tuple counts as several knobs."""
+        features = _varying([column for values in knobs for column in _features(values)], len(rows))
+        self.features = (features - features.min(axis=0)) / np.ptp(features, axis=0) - 0.5
+        """(configs, features), each from -0.5 to 0.5."""
+
+    def find(self, config: Config) -> int | None:
+        """The position of a config, as declared or as JSON data. The space's own objects need no key."""
+        position = self._by_identity.get(id(config))
+        return self.positions.get(config_key(config)) if position is None else position
+
+    def __len__(self) -> int:
+        return len(self._configs)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._configs[position]
+
+
+def _scalars(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _scalars(f"{name}/{key}", item)
+    else:
+        yield name, value
+
+
+def _levels(values: list[Any]) -> np.ndarray:
+    known: dict[Any, int] = {}
+    return np.array([known.setdefault(value, len(known)) for value in values])
+
+
+def _features(values: list[Any]) -> Iterator[np.ndarray]:
+    """A size acts through its logarithm and through being a power of two; any other value is a label."""
+    sizes = np.array([value if isinstance(value, int | float) else np.nan for value in values], dtype=float)
+    sized = np.isfinite(sizes)
+    if sized.any():
+        least = sizes[sized].min()
+        logs = np.log2(sizes if least > 0 else sizes - least + 1)
+        yield np.where(sized, logs, logs[sized].mean())
+        yield ~sized | (np.abs(np.frexp(sizes)[0]) <= 0.5)
+    labels = Counter(value for value, is_size in zip(values, sized, strict=True) if not is_size)
+    for label, _ in labels.most_common(_MOST_LABELS):
+        yield np.array([value == label for value in values])
+
+
+def _varying(columns: list[np.ndarray], rows: int) -> np.ndarray:
+    """Without the constant columns, and those that only repeat or negate another."""
+    distinct = {(c != c[0] if c.dtype == bool else c).tobytes(): c for c in columns}
+    kept = [column for column in distinct.values() if column.min() != column.max()]
+    return np.array(kept, dtype=float).reshape(len(kept), rows).T
