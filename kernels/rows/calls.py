@@ -21,12 +21,19 @@ from tuner.spec.errors import InputError
 from tuner.spec.operator import Launch, Operator
 
 _MAX_SIGNATURES = 16384
-_CONTIGUOUS = torch.contiguous_format
+_grad_enabled = torch.is_grad_enabled
 _mark_changed = torch.autograd.graph.increment_version
 
 
 def _look(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.data_ptr() & 15,
+        tensor.requires_grad,
+    )
 
 
 def _nothing(*args: Any) -> None:
@@ -50,7 +57,7 @@ class _Signatures(dict[Hashable, Launch]):
         dispatcher, op = self._dispatcher, self._dispatcher.op
         key, plan = f"{op.bucket(op.problem(shape)).key} {device} {forced}", list[Any]()
         find, config = dispatcher.launches.get, None if forced is None else json.loads(forced)
-        return lambda *args: (find(key) or dispatcher.plan(key, shape, device, config))(*args, plan=plan)
+        return lambda *args: (find(key) or dispatcher.plan(key, shape, device, config))(plan, *args)
 
 
 def _size(tensor: Tensor) -> dict[str, Any]:
@@ -76,7 +83,6 @@ class ReductionCalls:
         forced: str | None,
     ) -> Any:
         """Returns `out`, which it makes if that is None and the operator does not work in place."""
-        scales = None if type(scale) is float else scale
         try:
             signature = (
                 _look(x),
@@ -86,16 +92,16 @@ class ReductionCalls:
                 None if residual is None else _look(residual),
                 type(scale) is float or _look(scale),
                 forced,
+                _grad_enabled(),
             )
         except AttributeError:
             checks.check_reduction(self.variant, out, x, residual, weight, bias, scale)
             raise
-        refuse_gradients(self.name, x, weight, bias, out, residual, scales)
         launch = self._known.get(signature)
         if launch is None:
             launch = self._known.keep(signature, self._plan(out, x, residual, weight, bias, scale, forced))
         if out is None and self._allocates:
-            out = torch.empty_like(x, memory_format=_CONTIGUOUS)
+            out = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
         launch(out, x, residual, weight, bias, scale, eps, pdl)
         return out
 
@@ -103,6 +109,7 @@ class ReductionCalls:
         self, out: Any, x: Any, residual: Any, weight: Any, bias: Any, scale: Any, forced: Any
     ) -> Launch:
         checks.check_reduction(self.variant, out, x, residual, weight, bias, scale)
+        refuse_gradients(self.name, x, weight, bias, out, residual, None if type(scale) is float else scale)
         if not x.numel():
             return _nothing
         target = out if self._allocates else x
@@ -110,7 +117,7 @@ class ReductionCalls:
             if tensor is not None:
                 checks.check_writable(name, tensor)
         weights = [tensor for tensor in (weight, bias) if tensor is not None]
-        result = torch.empty_like(x, device="meta", memory_format=_CONTIGUOUS) if target is None else target
+        result = x.new_empty(x.shape, device="meta") if target is None else target
         alignment = geometry.row_alignment(result, x, residual, weights)
         if alignment is None:
             launch: Launch = partial(self._through_copies, forced)
@@ -170,19 +177,19 @@ _ROPE, _ELEMENTWISE = _Signatures(ROPE), _Signatures(ELEMENTWISE)
 
 def run_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, forced: str | None) -> Tensor:
     try:
-        signature = (_look(x), _look(cos), _look(sin), interleaved, forced)
+        signature = (_look(x), _look(cos), _look(sin), interleaved, forced, _grad_enabled())
     except AttributeError:
         checks.check_rope(x, cos, sin)
         raise
-    refuse_gradients("rope", x, cos, sin)
     launch = _ROPE.get(signature) or _ROPE.keep(signature, _plan_rope(x, cos, sin, interleaved, forced))
-    out = torch.empty_like(x, memory_format=_CONTIGUOUS)
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
     launch(out, x, cos, sin)
     return out
 
 
 def _plan_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, forced: str | None) -> Launch:
     checks.check_rope(x, cos, sin)
+    refuse_gradients("rope", x, cos, sin)
     if not (x.numel() and cos.numel()):
         return lambda out, x, cos, sin: out.copy_(x)
     if any(tensor.shape[-1] > 1 and tensor.stride(-1) != 1 for tensor in (x, cos, sin)):
@@ -201,11 +208,10 @@ def _plan_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, forced: s
 
 def run_elementwise(fn: str, tensors: Sequence[Tensor], forced: str | None) -> Tensor:
     try:
-        signature = (fn, forced, *map(_look, tensors))
+        signature = (fn, forced, _grad_enabled(), *map(_look, tensors))
     except AttributeError:
         checks.elementwise_result(tensors)
         raise
-    refuse_gradients("elementwise", *tensors)
     call = _ELEMENTWISE.get(signature) or _ELEMENTWISE.keep(signature, _plan_elementwise(fn, tensors, forced))
     return call(*tensors)
 
@@ -213,6 +219,7 @@ def run_elementwise(fn: str, tensors: Sequence[Tensor], forced: str | None) -> T
 def _plan_elementwise(fn: str, tensors: Sequence[Tensor], forced: str | None) -> Launch:
     """A function of the inputs that also makes the output."""
     size, dtype = checks.elementwise_result(tensors)
+    refuse_gradients("elementwise", *tensors)
     allocate = partial(torch.empty, size, dtype=dtype, device=tensors[0].device)
     launch: Launch = _nothing
     if size.numel():

@@ -27,10 +27,10 @@ def padded(dims: Dims, count: int, tensors: int) -> Dims:
     return [(1, (0,) * tensors)] * (count - len(dims)) + dims
 
 
-def divisor(size: int) -> tuple[int, int, int]:
-    """(size, m, s) such that n // size == (2·n·m >> 64) >> s for any n below 2⁶³. m is given as an int64."""
+def divisor(size: int, bits: int = 64) -> tuple[int, int, int]:
+    """(size, m, s) such that n // size == (2·n·m >> bits) >> s while 2·n fits in `bits`; m is signed."""
     shift = (size - 1).bit_length()
-    return size, -(-(1 << 63 + shift) // size) - (1 << 64), shift
+    return size, -(-(1 << bits - 1 + shift) // size) - (1 << bits), shift
 
 
 def start(tensor: Tensor) -> int:
@@ -72,7 +72,7 @@ def reduction_geometry(out: Tensor, x: Tensor, residual: Tensor | None) -> list[
     strides = [
         steps[index] * tensor.itemsize for index, tensor in enumerate(tensors) for steps in (outer, inner)
     ]
-    return [batch * heads, *divisor(heads), *strides]
+    return [batch * heads, *divisor(heads, 32), *strides]
 
 
 def broadcast_dims(shape: Sequence[int], inputs: Sequence[Tensor]) -> Dims:

@@ -55,6 +55,7 @@ def reduction_case(variant: Variant, problem: Problem, scenario: str, tensors: T
         scale = (2 if extreme else 16) / torch.finfo(out_dtype).max
         scale = scale if extreme else torch.full((1,), scale, dtype=torch.float32, device=tensors.device)
     args = {
+        "plan": None,
         "out": None if variant.in_place else _moved(tensors.output, shape, out_dtype, offset),
         "x": x,
         "residual": filled("residual", offset + skew * variant.in_place, own=True) if variant.add else None,
@@ -75,6 +76,7 @@ def rope_case(problem: Problem, tensors: Tensors) -> Case:
     tokens, table = problem["rows"] // heads, torch_dtype(problem["table_dtype"])
     shape = (tokens, heads, problem["cols"])
     args = {
+        "plan": None,
         "out": tensors.output(shape, dtype),
         "x": _moved(partial(tensors.normal, "x"), shape, dtype, problem["align"] % (16 // dtype.itemsize)),
         **{name: tensors.normal(name, (tokens, problem["rotated"] // 2), table) for name in ("cos", "sin")},
@@ -88,7 +90,7 @@ def elementwise_case(problem: Problem, tensors: Tensors) -> Case:
     accesses = {access for _, access in operands}
     if accesses & {"sliced", "strided"}:
         cols = max(8, cols + -cols % 8 if "sliced" in accesses else cols)
-    args = {"out": tensors.output((rows, cols), torch_dtype(problem["dtype"]))}
+    args = {"plan": None, "out": tensors.output((rows, cols), torch_dtype(problem["dtype"]))}
     for index, (name, access) in enumerate(operands):
         make, dtype = partial(tensors.normal, f"x{index}"), torch_dtype(name)
         if access in ("dense", "offset"):

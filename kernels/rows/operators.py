@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from tuner.kernels.rows import expression, space
+from tuner.kernels.rows import cost, expression, space
 from tuner.kernels.rows.variants import ITEMSIZE, Variant
 from tuner.spec.config import Config
 from tuner.spec.device import Device
@@ -19,8 +19,6 @@ DTYPES = ("bf16", "fp16", "fp32")
 _ROWS = Field("rows", minimum=0, bucketed=True)
 _DTYPE = Field("dtype", str, "bf16", DTYPES)
 _PACKAGE = "tuner.kernels.rows"
-_PORTABLE_COST = 1e12
-"""Above that of every CuTe config. Among themselves, portable configs rank in the order listed."""
 
 
 class _RowOperator(Operator):
@@ -41,7 +39,7 @@ class _RowOperator(Operator):
 
 
 class Reduction(_RowOperator):
-    """A norm or softmax. Its launch takes (out, x, residual, weight, bias, scale, eps, pdl)."""
+    """A norm or softmax. Its launch takes (plan, out, x, residual, weight, bias, scale, eps, pdl)."""
 
     checked_scenarios = ("extreme",)
 
@@ -75,9 +73,7 @@ class Reduction(_RowOperator):
             yield from ({**config, "upcast": upcast} for upcast in ((False, True) if native else (True,)))
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
-        if config["impl"] != "cute":
-            return _PORTABLE_COST
-        return space.reduction_cost(self.variant, config, problem, device)
+        return cost.reduction_us(self.variant, config, problem, device)
 
     def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel | None:
         if config["impl"] != "cute":
@@ -92,6 +88,7 @@ class Reduction(_RowOperator):
             out_dtype=problem.get("out_dtype", problem["dtype"]),
             weight_dtype=problem.get("weight_dtype"),
             ahead=space.weights_ahead(self.variant, config, problem),
+            packed=space.stays_packed(self.variant, config, problem),
             capability=space.capability(device),
         )
 
@@ -128,9 +125,7 @@ class _Pointwise(_RowOperator):
     compiled_fields: tuple[str, ...]
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
-        if config["impl"] != "cute":
-            return _PORTABLE_COST
-        return space.pointwise_cost(config, problem["rows"] * problem["cols"], device)
+        return cost.pointwise_us(config, problem, device)
 
     def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel | None:
         if config["impl"] != "cute":
@@ -148,7 +143,7 @@ class _Pointwise(_RowOperator):
 
 
 class Rope(_Pointwise):
-    """Rows are tokens × heads. `rotated` 0 is the whole row. Its launch takes (out, x, cos, sin)."""
+    """Rows are tokens × heads. `rotated` 0 is the whole row. Its launch takes (plan, out, x, cos, sin)."""
 
     name = "rope"
     fields = (
@@ -196,7 +191,7 @@ class Rope(_Pointwise):
 
 
 class Elementwise(_Pointwise):
-    """`dims` counts the dimensions left once neighbours are merged. Its launch takes (out, *inputs)."""
+    """`dims` counts the dimensions left once neighbours are merged. Its launch takes (plan, out, *inputs)."""
 
     name = "elementwise"
     fields = (
@@ -242,7 +237,7 @@ class Elementwise(_Pointwise):
     def reference(self, problem: Problem, args: Mapping[str, Any]) -> Mapping[str, Any]:
         from tuner.kernels.rows.reference import elementwise
 
-        out, *inputs = args.values()
+        _, out, *inputs = args.values()
         return {"out": elementwise(problem["fn"], inputs).expand(out.shape)}
 
 

@@ -24,6 +24,7 @@ def _slices(out: Tensor, chunk: int) -> Iterator[Any]:
 
 def reduction(variant: Variant, config: Config) -> Launch:
     def launch(
+        plan: object,
         out: Tensor | None,
         x: Tensor,
         residual: Tensor | None,
@@ -32,7 +33,6 @@ def reduction(variant: Variant, config: Config) -> Launch:
         scale: Tensor | float,
         eps: float,
         pdl: bool,
-        plan: object = None,
     ) -> None:
         out = x if out is None else out
         for rows in _slices(out, config["chunk"]):
@@ -48,7 +48,7 @@ def reduction(variant: Variant, config: Config) -> Launch:
 
 
 def rope(config: Config, problem: Problem) -> Launch:
-    def launch(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, plan: object = None) -> None:
+    def launch(plan: object, out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         for rows in _slices(out, config["chunk"]):
             out[rows] = reference.rope(x[rows], cos[rows], sin[rows], problem["interleaved"])
 
@@ -56,7 +56,7 @@ def rope(config: Config, problem: Problem) -> Launch:
 
 
 def elementwise(config: Config, problem: Problem) -> Launch:
-    def launch(out: Tensor, *inputs: Tensor, plan: object = None) -> None:
+    def launch(plan: object, out: Tensor, *inputs: Tensor) -> None:
         for rows in _slices(out, config["chunk"]):
             parts = [x[rows] if x.dim() == out.dim() and x.shape[:1] != (1,) else x for x in inputs]
             out[rows].copy_(reference.elementwise(problem["fn"], parts))

@@ -1,4 +1,4 @@
-"""The legal configs of the row operators, and the cost model that ranks them."""
+"""The legal configs of the row operators."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,8 @@ from tuner.spec.device import Device
 from tuner.spec.problem import Problem
 
 MAX_COLS = 2**27
-"""Byte offsets within a row are 32-bit."""
+MAX_ROWS = 2**30
+"""Row numbers, and byte offsets within a row, are 32-bit."""
 _LAYOUT = ("thr_m", "thr_n", "val_m", "val_n", "vec", "cluster")
 _HELD_WORDS = 64
 
@@ -31,13 +32,13 @@ def tiling_of(config: Config, problem: Problem) -> Tiling:
     return Tiling(problem["cols"], problem["alignment"], *(config[knob] for knob in _LAYOUT))
 
 
-def _row_words(variant: Variant, problem: Problem, vec: int) -> int:
+def row_words(variant: Variant, problem: Problem, vec: int) -> int:
     """Registers that one vector of a row takes while it is read."""
     words = vec * ITEMSIZE[problem["dtype"]] // 4
     return words * (1 + variant.add) * (1 + (problem["alignment"] == "skewed"))
 
 
-def _weight_words(variant: Variant, problem: Problem, vec: int) -> int:
+def weight_words(variant: Variant, problem: Problem, vec: int) -> int:
     if not variant.weights:
         return 0
     words = vec * ITEMSIZE[problem["weight_dtype"]] // 4
@@ -46,13 +47,20 @@ def _weight_words(variant: Variant, problem: Problem, vec: int) -> int:
 
 def weights_ahead(variant: Variant, config: Config, problem: Problem) -> int:
     """As many vectors of weights as fit in 16 registers, and at least one."""
-    return min(config["val_n"], max(1, 16 // max(1, _weight_words(variant, problem, config["vec"]))))
+    return min(config["val_n"], max(1, 16 // max(1, weight_words(variant, problem, config["vec"]))))
+
+
+def stays_packed(variant: Variant, config: Config, problem: Problem) -> bool:
+    """A sum is float32 anyway, and a softmax of few values does better to keep its powers."""
+    if variant.add or problem["dtype"] == "fp32":
+        return False
+    return variant.statistic != "softmax" or config["val_m"] * config["val_n"] * config["vec"] > 32
 
 
 def reduction_configs(variant: Variant, problem: Problem, device: Device) -> Iterator[Config]:
-    """Layouts that hold a row in registers, and for wide rows some that read it twice."""
+    """Layouts that hold a row in registers, and for the widest rows some that read it twice."""
     cols, alignment, grain = problem["cols"], problem["alignment"], 16 // ITEMSIZE[problem["dtype"]]
-    if not runs_cute(device) or cols > MAX_COLS:
+    if not runs_cute(device) or cols > MAX_COLS or problem["rows"] > MAX_ROWS:
         return
     # Clusters of 16 need a whole data-centre GPU.
     widest = 1 if capability(device) < 90 else 16 if capability(device) < 110 and device.sm_count > 100 else 8
@@ -64,39 +72,22 @@ def reduction_configs(variant: Variant, problem: Problem, device: Device) -> Ite
     ):
         vec, cluster, thr_n, val_m = layout.values()
         vectors = ceil_div(cols + peel_of(cols, vec, alignment) - 1, vec)
-        val_n, words = ceil_div(vectors, thr_n * cluster), val_m * _row_words(variant, problem, vec)
+        val_n, words = ceil_div(vectors, thr_n * cluster), val_m * row_words(variant, problem, vec)
         if thr_n * cluster >= 2 * vectors or val_m > problem["rows"] or (thr_n < 8 and val_n > 2):
             continue
         if cluster > 1 and (thr_n < 128 or cols < 8192):
             continue
         if val_n * words > _HELD_WORDS // (2 if thr_n == 1024 else 1):
-            if thr_n < 512 or val_m > 1 or cluster not in (1, 8):
+            fits_elsewhere = vectors * words <= _HELD_WORDS * 256 * widest
+            if fits_elsewhere or thr_n < 512 or val_m > 1 or cluster not in (1, widest):
                 continue
             val_n = 16 // words
-        for thr_m in (
-            sorted({max(1, threads // thr_n) for threads in (64, 128, 256)}) if cluster == 1 else [1]
-        ):
+        heights = {max(1, threads // thr_n) for threads in (64, 128, 256)} if cluster == 1 else {1}
+        for thr_m in sorted(heights):
             yield {"impl": "cute", "thr_m": thr_m, "val_n": val_n, **layout}
-
-
-def reduction_cost(variant: Variant, config: Config, problem: Problem, device: Device) -> float:
-    tiling = tiling_of(config, problem)
-    held = tiling.val_m * tiling.val_n * _row_words(variant, problem, tiling.vec)
-    return (
-        1
-        + abs(held - 16) / 16
-        + abs(tiling.threads - 256) / 256
-        + 0.3 * tiling.cluster
-        + 5 * (tiling.chunks > 1)
-        + 8 / tiling.vec
-    )
 
 
 def pointwise_configs(widest: int, device: Device) -> Iterator[Config]:
     if runs_cute(device):
         vecs = [widest, 4] if widest > 4 else [widest]
-        yield from grid(impl=["cute"], vec=vecs, thr_n=[128, 256, 512], val_n=[1, 2, 4])
-
-
-def pointwise_cost(config: Config, size: float, device: Device) -> float:
-    return 1 + 8 / config["vec"] + abs(config["val_n"] - 2)
+        yield from grid(impl=["cute"], vec=vecs, thr_n=[256, 128, 512], val_n=[1, 2, 4])

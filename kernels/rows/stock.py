@@ -13,7 +13,15 @@ from tuner.spec.problem import Problem
 
 def reduction(variant: Variant) -> Launch:
     def launch(
-        out: Any, x: Tensor, residual: Any, weight: Any, bias: Any, scale: Any, eps: float, pdl: bool
+        plan: None,
+        out: Any,
+        x: Tensor,
+        residual: Any,
+        weight: Any,
+        bias: Any,
+        scale: Any,
+        eps: float,
+        pdl: bool,
     ) -> Any:
         h = x if residual is None else x + residual
         if variant.quant:
@@ -27,11 +35,11 @@ def reduction(variant: Variant) -> Launch:
 
 
 def rope(problem: Problem) -> Launch:
-    return lambda out, x, cos, sin: reference.rope(x, cos, sin, problem["interleaved"]).to(x.dtype)
+    return lambda plan, out, x, cos, sin: reference.rope(x, cos, sin, problem["interleaved"]).to(x.dtype)
 
 
 def elementwise(problem: Problem) -> Launch:
-    def launch(out: Tensor, *inputs: Tensor) -> Tensor:
+    def launch(plan: None, out: Tensor, *inputs: Tensor) -> Tensor:
         def constant(value: float) -> Tensor:
             return torch.full((), value, device=out.device)
 

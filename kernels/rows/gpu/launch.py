@@ -1,7 +1,7 @@
 """Calls the compiled kernels.
 
 They take addresses and a list of sizes and strides, so one binary serves any rank and no view is made.
-A launch works that list out from its tensors, unless the caller passes the `Plan` that it kept.
+A launch works that list out from its tensors, unless its first argument is a filled `Plan`.
 """
 
 from collections.abc import Callable
@@ -34,6 +34,7 @@ def _fill(plan: Plan | None, device: torch.device, numbers: list[int]) -> Plan:
 
 def reduction(kernel: Callable[..., None]) -> Launch:
     def launch(
+        plan: Plan | None,
         out: Tensor | None,
         x: Tensor,
         residual: Tensor | None,
@@ -42,7 +43,6 @@ def reduction(kernel: Callable[..., None]) -> Launch:
         scale: Tensor | float,
         eps: float,
         pdl: bool,
-        plan: Plan | None = None,
     ) -> None:
         out = x if out is None else out
         anchor, numbers = plan or _fill(plan, x.device, geometry.reduction_geometry(out, x, residual))
@@ -65,7 +65,7 @@ def reduction(kernel: Callable[..., None]) -> Launch:
 
 
 def rope(kernel: Callable[..., None]) -> Launch:
-    def launch(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, plan: Plan | None = None) -> None:
+    def launch(plan: Plan | None, out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         anchor, numbers = plan or _fill(plan, x.device, geometry.rope_geometry(x, cos, sin))
         kernel(anchor, (out.data_ptr(), x.data_ptr(), cos.data_ptr(), sin.data_ptr()), numbers)
 
@@ -73,7 +73,7 @@ def rope(kernel: Callable[..., None]) -> Launch:
 
 
 def elementwise(kernel: Callable[..., None], dims: int) -> Launch:
-    def launch(out: Tensor, *inputs: Tensor, plan: Plan | None = None) -> None:
+    def launch(plan: Plan | None, out: Tensor, *inputs: Tensor) -> None:
         anchor, numbers = plan or _fill(plan, out.device, geometry.elementwise_geometry(out, inputs, dims))
         kernel(anchor, (out.data_ptr(), *map(Tensor.data_ptr, inputs)), numbers)
 

@@ -84,7 +84,9 @@ def build_elementwise(
                 return sum(map(operator.mul, place(element), strides), base)
 
             if access in ("dense", "offset"):
-                reader = Reader(base, kind, elements, start, vec, shifted=access == "offset", once=True)
+                reader = Reader(
+                    base, kind, elements, start, vec, "aligned" if access == "dense" else "skewed"
+                )
                 return partial(reader.values, reader.fetch(0, edge=True))
             if access == "sliced":
                 values = load(address(start), kind, vec)

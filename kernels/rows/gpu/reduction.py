@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import count
 from typing import Any
 
 import cutlass
@@ -17,6 +16,9 @@ from tuner.kernels.rows.gpu.statistics import STATISTICS, Operation, Scaler, Sum
 from tuner.kernels.rows.gpu.tiling import Tiling
 from tuner.kernels.rows.gpu.vectors import TYPES, Reader, Words, choose, loop, when
 
+Held = Callable[[int], list[TensorSSA]]
+"""From one of a thread's rows to its vectors, as float32."""
+
 
 @dataclass(frozen=True)
 class Program:
@@ -29,8 +31,9 @@ class Program:
     gemma: bool
     ahead: int
     """How many vectors of weights are read before they are needed: less waiting, for more registers."""
+    packed: bool
+    """Hold 16-bit rows as they were read, and widen them in each pass."""
     capability: int
-    packed: bool = True
 
 
 class Thread:
@@ -43,70 +46,73 @@ class Thread:
         rank = Int32(block % tiling.cluster)
         self.exchange = Exchange(tiling, self.statistic, Int32(thread), rank)
         out, x, residual, weight, bias = addresses
-        rows, heads, strides = geometry[0], geometry[1:4], geometry[4:]
+        rows, heads, strides = Uint32(geometry[0]), geometry[1:4], geometry[4:]
 
-        slot = Int64(block // tiling.cluster) * tiling.thr_m + Int64(thread // tiling.thr_n)
+        slot = Int32(block // tiling.cluster * tiling.thr_m + thread // tiling.thr_n)
         first = (slot & -tiling.period) * tiling.val_m + (slot & tiling.period - 1)
-        wanted = [first + index * tiling.period for index in range(tiling.val_m)]
+        wanted = [Uint32(first + index * tiling.period) for index in range(tiling.val_m)]
         self.live = [row < rows for row in wanted]
         # A row past the end reads a real one and stores nothing, so loads need no predicate.
-        spare = cutlass.min(first, rows - 1)
-        places = [vectors.divide(choose(row < rows, row, spare), heads) for row in wanted]
+        spare = choose(self.live[0], wanted[0], rows - 1)
+        real = [spare, *(choose(row < rows, row, spare) for row in wanted[1:])]
+        places = [(0, row) if tiling.alignment == "peeled" else vectors.divide(row, heads) for row in real]
         self.outs, xs, self.residuals = (
-            [base + outer * strides[2 * index] + inner * strides[2 * index + 1] for outer, inner in places]
-            for index, base in enumerate((out, x, residual))
+            [base + Int64(outer) * strides[at] + Int64(inner) * strides[at + 1] for outer, inner in places]
+            for at, base in ((0, out), (2, x), (4, residual))
         )
         phase = Int32(self.outs[0] >> (TYPES[program.out_dtype].width // 16) & tiling.peel - 1)
         self.col = (rank * tiling.thr_n + Int32(thread % tiling.thr_n)) * tiling.vec - phase
 
-        def reader(row: Int64, dtype: str, **options: bool) -> Reader:
-            return Reader(row, TYPES[dtype], tiling.cols, self.col, tiling.vec, **options)
+        def reader(row: Int64, dtype: str, alignment: str) -> Reader:
+            return Reader(row, TYPES[dtype], tiling.cols, self.col, tiling.vec, alignment)
 
+        inputs = [
+            (reader(starts[0], program.dtype, tiling.alignment), starts)
+            for starts in (xs, self.residuals)[: 1 + program.add]
+        ]
         self.sources = [
-            [
-                reader(start, program.dtype, shifted=tiling.alignment == "skewed", once=tiling.chunks == 1)
-                for start in starts[: 1 + program.add]
-            ]
-            for starts in zip(xs, self.residuals, strict=True)
+            [source.beside(starts[row]) for source, starts in inputs] for row in range(tiling.val_m)
         ]
         self.affine = [
-            reader(start, program.weight_dtype, shifted=tiling.alignment != "aligned")
+            reader(start, program.weight_dtype, "aligned" if tiling.alignment == "aligned" else "skewed")
             for start in (weight, bias)[: 1 + (program.statistic == "layer")]
             if program.weight_dtype
         ]
-        self.zeros = (Int32(rows >> bit) for bit in count(44))
+        # To the compiler these are five numbers: one for `hold`, and one for each pass over the values.
+        self.zeros = [Int32(geometry[0] >> bit) for bit in range(32, 37)]
 
-    def run(self, eps: Float32, read_gain: Callable[[], Float32]) -> None:
+    def run(self, eps: Float32, scale_at: Int64, scale: Float32) -> None:
         tiling, statistic = self.tiling, self.statistic
-        width = tiling.val_n * tiling.stride
+        width, quant = tiling.val_n * tiling.stride, self.program.out_dtype != self.program.dtype
 
-        def scalers(summaries: Any) -> list[Scaler]:
-            return [statistic.scaler(whole, tiling.cols, eps) for whole in self.exchange.merge(summaries)]
+        def scalers(summaries: Any, gain: Any) -> list[Scaler]:
+            pairs = zip(summaries, self.exchange.merge(summaries), strict=True)
+            return [statistic.scaler(own, whole, tiling.cols, eps, gain) for own, whole in pairs]
+
+        def read_gain() -> Float32:
+            return _gain(scale_at, scale) if quant else Float32(1)
 
         if tiling.chunks == 1:
-            fetched = self.fetch(0)
-            weights = self.first_weights(0)
-            gain = read_gain()
+            fetched, weights, gain = self.fetch(0), self.first_weights(0), read_gain()
             # The assembler would put off these loads until the input has landed, and so wait twice.
             early = [words[at] for parts in weights for words in parts for at in range(0, len(words), 4)]
-            if self.program.out_dtype != self.program.dtype:
-                early.append(gain.bitcast(Int32))
-            held = self.hold(fetched, after=early)
-            self.write(0, held, scalers(self.summarise(0, held)), gain, weights)
+            held = self.hold(0, fetched, after=[*early, gain.bitcast(Int32)] if quant else early)
+            self.write(0, held, scalers(self.summarise(0, held), gain), weights)
             return
 
         def gather(chunk: Int32, summaries: list[Summary]) -> list[Summary]:
-            fresh = self.summarise(chunk * width, self.hold(self.fetch(chunk * width)))
+            start = chunk * width
+            fresh = self.summarise(start, self.hold(start, self.fetch(start)))
             return [statistic.merge(pair, partial(across, 1)) for pair in zip(summaries, fresh, strict=True)]
 
         def emit(turn: Int32, nothing: Int32) -> Int32:
             start = (tiling.chunks - 1 - turn) * width  # backwards: the last chunks are likeliest to be in L2
             fetched, weights = self.fetch(start), self.first_weights(start)
-            self.write(start, self.hold(fetched), scale, gain, weights)
+            self.write(start, self.hold(start, fetched), finishers, weights)
             return nothing
 
         empty = [tuple(map(Float32, statistic.empty)) for _ in range(tiling.val_m)]
-        gain, scale = read_gain(), scalers(loop(tiling.chunks, gather, empty))
+        finishers = scalers(loop(tiling.chunks, gather, empty), read_gain())
         loop(tiling.chunks, emit, Int32(0))
 
     def fetch(self, start: Any) -> list[Any]:
@@ -125,57 +131,69 @@ class Thread:
     def _fetch(self, reader: Reader, start: Any, index: int) -> Words:
         return reader.fetch(start + index * self.tiling.stride, self.tiling.at_edge(index))
 
-    def hold(self, fetched: list[Any], after: Sequence[Int32] = ()) -> Callable[[int], list[TensorSSA]]:
-        """A function from a row to its float32 vectors, which seem to depend on the words in `after`."""
+    def _mask(self, start: Any, index: int) -> Words:
+        """Which values of a vector lie in the row."""
+        tiling = self.tiling
+        col, step = self.col + start + index * tiling.stride, tiling.alignment != "aligned"
+        return self.sources[0][0].mask([Uint32(col + step * at) < tiling.cols for at in range(tiling.vec)])
+
+    def hold(self, start: Any, fetched: list[Any], after: Sequence[Int32] = ()) -> Held:
+        """The fetched rows, padded at their edges. They seem to depend on the words in `after`."""
+        padding = self.sources[0][0].filled(self.statistic.padding)
+        edges = {
+            index: self._mask(start, index)
+            for index in range(self.tiling.val_n)
+            if self.tiling.at_edge(index)
+        }
+
+        def clean(source: Reader, words: Words, index: int) -> Words:
+            words = source.align(words)
+            if index not in edges:
+                return words
+            return [word & keep | padding & ~keep for word, keep in zip(words, edges[index], strict=True)]
+
         packed = [
-            [[source.align(words) for source, words in zip(sources, parts, strict=True)] for parts in row]
+            [
+                [clean(source, words, index) for source, words in zip(sources, parts, strict=True)]
+                for index, parts in enumerate(row)
+            ]
             for sources, row in zip(self.sources, fetched, strict=True)
         ]
         widen = self.sources[0][0].widen
-        gate = reduce(Int32.__and__, after, next(self.zeros)) if after else 0
-        if self.program.add or self.program.dtype == "fp32" or not self.program.packed:
+        gate = reduce(Int32.__and__, after, self.zeros[0]) if after else 0
+        if not self.program.packed:
             wide = [
                 [reduce(TensorSSA.__add__, (widen(words, gate) for words in parts)) for parts in row]
                 for row in packed
             ]
             return wide.__getitem__
 
+        passes = [iter(self.zeros[1:]) for _ in packed]
+
         def widen_anew(row: int) -> list[TensorSSA]:
             # Left alone, the compiler widens once and keeps twice the registers. A zero that it cannot see
             # through makes each pass start from the packed words, so more rows are in flight on an SM.
-            zero = next(self.zeros) | gate
+            zero = next(passes[row]) | gate
             return [widen(words, zero) for (words,) in packed[row]]
 
         return widen_anew
 
-    def summarise(self, start: Any, held: Callable[[int], list[TensorSSA]]) -> list[Summary]:
-        tiling = self.tiling
+    def summarise(self, start: Any, held: Held) -> list[Summary]:
+        tiling, source = self.tiling, self.sources[0][0]
+        insides = [
+            source.widen([source.filled(1.0) & keep for keep in self._mask(start, index)])
+            if tiling.at_edge(index)
+            else cute.full(tiling.vec, 1.0, Float32)
+            for index in range(tiling.val_n)
+        ]
 
-        def fold(row: int, operation: Operation, term: Scaler) -> Float32:
-            total = Float32(operation.neutral)
-            for index, values in enumerate(held(row)):
-                col = self.col + start + index * tiling.stride
-                numbers = vectors.items(term(values))
-                if not tiling.at_edge(index):
-                    total = reduce(operation.pair, numbers, total)
-                elif tiling.alignment == "aligned":
-                    total = choose(col < tiling.cols, reduce(operation.pair, numbers, total), total)
-                else:
-                    for value, number in enumerate(numbers):
-                        inside = Uint32(col + value) < tiling.cols
-                        total = choose(inside, operation.pair(total, number), total)
-            return total
+        def fold(row: int, operation: Operation, term: Callable[..., TensorSSA]) -> Float32:
+            numbers = [number for terms in map(term, held(row), insides) for number in vectors.items(terms)]
+            return reduce(operation.pair, numbers, Float32(operation.neutral))
 
         return [self.statistic.of(partial(fold, row)) for row in range(tiling.val_m)]
 
-    def write(
-        self,
-        start: Any,
-        held: Callable[[int], list[TensorSSA]],
-        scalers: list[Scaler],
-        gain: Float32,
-        weights: list[list[Words]],
-    ) -> None:
+    def write(self, start: Any, held: Held, scalers: list[Scaler], weights: list[list[Words]]) -> None:
         program, tiling = self.program, self.tiling
         rows = [held(row) for row in range(tiling.val_m)]
         for index in range(tiling.val_n):
@@ -191,7 +209,7 @@ class Thread:
                 if program.out_dtype == program.dtype:
                     words = vectors.pack(result, TYPES[program.dtype])
                 else:
-                    words = vectors.to_fp8(result * gain, program.out_dtype, program.capability >= 89)
+                    words = vectors.to_fp8(result, program.out_dtype, program.capability >= 89)
                 self._store(self.outs[row], row, start, index, words)
                 if program.add:
                     words = vectors.pack(rows[row][index], TYPES[program.dtype])
@@ -206,8 +224,7 @@ class Thread:
         elif tiling.alignment == "aligned":
             vectors.store(address, words, 4 * len(words), live & (self.col + step < tiling.cols))
         else:
-            cols = choose(live, Int32(tiling.cols), 0)
-            vectors.store_inside(address, words, size, tiling.vec, self.col + step, cols)
+            vectors.store_inside(address, words, size, tiling.vec, self.col + step, tiling.cols, live)
 
 
 def _follow_previous_kernel(early: cutlass.Boolean) -> None:
@@ -224,8 +241,8 @@ def _gain(scale_at: Int64, scale: Float32) -> Float32:
     return cute.arch.rcp_approx(cell[0])
 
 
-def build(hint: str = "", **params: Any) -> tuple[Any, tuple[Any, ...]]:
-    vectors.HINT[0] = hint
+def build(pieces: int = 1, **params: Any) -> tuple[Any, tuple[Any, ...]]:
+    vectors.PIECES[0] = pieces
     tiling = Tiling(**{name: params.pop(name) for name in Tiling.__dataclass_fields__})
     program = Program(tiling, **params)
     has_pdl = program.capability >= 90
@@ -234,7 +251,7 @@ def build(hint: str = "", **params: Any) -> tuple[Any, tuple[Any, ...]]:
         thread = Thread(program, addresses, geometry)
         if has_pdl:
             _follow_previous_kernel(pdl)
-        thread.run(eps, partial(_gain, scale_at, scale))
+        thread.run(eps, scale_at, scale)
 
     @cute.kernel
     def row_reduction(

@@ -1,7 +1,9 @@
 """What each normalisation needs to know of a row, in a form that merges, so that threads meet only once.
 
-`of` summarises one thread's values, through `fold(operation, term)`, which combines term(value) over them.
-`merge` joins summaries, through `across(operation, numbers)`. `scaler` gives the normalising function.
+`of` summarises one thread's values, through `fold(operation, term)`, which combines their term(x, inside).
+Outside the row, x is the statistic's `padding` and inside is 0, not 1. `merge` joins summaries, through
+`across(operation, numbers)`. `scaler` makes `gain` times the normalising function, from the thread's summary
+and the row's.
 """
 
 import math
@@ -38,55 +40,56 @@ def _share(total: Float32, count: Float32) -> Float32:
 
 
 class MeanSquare:
-    empty = (0.0,)
+    empty, padding = (0.0,), 0.0
 
     def of(self, fold: Combine) -> Summary:
-        return (fold(SUM, lambda x: x * x),)
+        return (fold(SUM, lambda x, inside: x * x),)
 
     def merge(self, parts: Sequence[Summary], across: Combine) -> Summary:
         return (across(SUM, [squares for (squares,) in parts]),)
 
-    def scaler(self, summary: Summary, cols: int, eps: Float32) -> Scaler:
-        factor = cute.math.rsqrt(summary[0] * (1 / cols) + eps, approx=True)
+    def scaler(self, own: Summary, whole: Summary, cols: int, eps: Float32, gain: Any) -> Scaler:
+        factor = gain * cute.math.rsqrt(whole[0] * (1 / cols) + eps, approx=True)
         return lambda x: x * factor
 
 
 class Moments:
     """Count, mean and squared deviations: unlike E[x²] − E[x]², these survive a large mean."""
 
-    empty = (0.0, 0.0, 0.0)
+    empty, padding = (0.0, 0.0, 0.0), 0.0
 
     def of(self, fold: Combine) -> Summary:
-        count = fold(SUM, lambda x: cute.full_like(x, 1.0))
-        mean = _share(fold(SUM, lambda x: x), count)
-        return count, mean, fold(SUM, lambda x: (x - mean) * (x - mean))
+        count = fold(SUM, lambda x, inside: inside)
+        mean = _share(fold(SUM, lambda x, inside: x), count)
+        return count, mean, fold(SUM, lambda x, inside: (x - inside * mean) * (x - inside * mean))
 
     def merge(self, parts: Sequence[Summary], across: Combine) -> Summary:
         count = across(SUM, [n for n, _, _ in parts])
         mean = _share(across(SUM, [n * m for n, m, _ in parts]), count)
         return count, mean, across(SUM, [squares + n * (m - mean) * (m - mean) for n, m, squares in parts])
 
-    def scaler(self, summary: Summary, cols: int, eps: Float32) -> Scaler:
-        factor = cute.math.rsqrt(summary[2] * (1 / cols) + eps, approx=True)
-        return lambda x: (x - summary[1]) * factor
+    def scaler(self, own: Summary, whole: Summary, cols: int, eps: Float32, gain: Any) -> Scaler:
+        factor = gain * cute.math.rsqrt(whole[2] * (1 / cols) + eps, approx=True)
+        return lambda x: (x - whole[1]) * factor
 
 
 class Exponentials:
     """The largest value, and the sum of exp(x − largest)."""
 
-    empty = (MAX.neutral, 0.0)
+    empty, padding = (MAX.neutral, 0.0), -math.inf
 
     def of(self, fold: Combine) -> Summary:
-        top = fold(MAX, lambda x: x)
-        return top, fold(SUM, lambda x: _exp(x - top))
+        top = fold(MAX, lambda x, inside: x)
+        return top, fold(SUM, lambda x, inside: _exp(x - top))
 
     def merge(self, parts: Sequence[Summary], across: Combine) -> Summary:
         top = across(MAX, [largest for largest, _ in parts])
         return top, across(SUM, [total * _exp(largest - top) for largest, total in parts])
 
-    def scaler(self, summary: Summary, cols: int, eps: Float32) -> Scaler:
-        factor = cute.arch.rcp_approx(summary[1])
-        return lambda x: _exp(x - summary[0]) * factor
+    def scaler(self, own: Summary, whole: Summary, cols: int, eps: Float32, gain: Any) -> Scaler:
+        # These are the very powers that `of` took, so a thread that has room keeps them.
+        factor = gain * _exp(own[0] - whole[0]) * cute.arch.rcp_approx(whole[1])
+        return lambda x: _exp(x - own[0]) * factor
 
 
 STATISTICS: dict[str, MeanSquare | Moments | Exponentials] = {

@@ -5,6 +5,7 @@ Addresses are 64-bit integers: the host passes them, with one empty tensor that 
 """
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import pairwise
 from typing import Any
 
@@ -24,13 +25,7 @@ TYPES = {
     "e5m2": cutlass.Float8E5M2,
 }
 _FP8 = {"e4m3": (3, 7, 448.0), "e5m2": (2, 15, 57344.0)}  # mantissa bits, exponent bias, largest value
-_HINT = {
-    "": {},
-    "cs": {"cop": "cs"},
-    "na": {"level1_eviction_priority": "evict_no_allocate"},
-    "ef": {"level1_eviction_priority": "evict_first"},
-}
-HINT = [""]
+PIECES = [1]
 
 
 @cute.jit
@@ -50,11 +45,18 @@ def choose(condition: Any, yes: Any, no: Any) -> Any:
     return type(yes)(cutlass.select_(condition, yes, type(yes)(no)))
 
 
-def divide(index: Int64, divisor: Sequence[Int64]) -> tuple[Int64, Int64]:
-    """Quotient and remainder, by the three numbers of `geometry.divisor`. It has no branch to stall loads."""
+def divide(index: Any, divisor: Sequence[Int64]) -> tuple[Any, Any]:
+    """Quotient and remainder of an Int64 or a Uint32, by `geometry.divisor` for that many bits.
+
+    Unlike a 64-bit division, it has no branch to hold back the loads that follow.
+    """
+    kind = type(index)
+    unsigned = Uint64 if kind is Int64 else Uint32
     size, multiplier, shift = divisor
-    quotient = Int64(Uint64(cute.arch.mul_hi(Uint64(index * 2), Uint64(multiplier))) >> Uint64(shift))
-    return quotient, index - quotient * size
+    quotient = kind(
+        unsigned(cute.arch.mul_hi(unsigned(index + index), unsigned(multiplier))) >> unsigned(shift)
+    )
+    return quotient, index - quotient * kind(size)
 
 
 def vector(numbers: Sequence[Any]) -> TensorSSA:
@@ -105,9 +107,12 @@ def store(address: Int64, words: Words, size: int, wanted: Any) -> None:
     )
 
 
-def store_inside(address: Int64, words: Words, size: int, vec: int, col: Any, cols: Any) -> None:
+def store_inside(
+    address: Int64, words: Words, size: int, vec: int, col: Any, cols: Any, live: Any = True
+) -> None:
     """Store those of `vec` values of `size` bytes, from column `col` on, that lie in columns 0 to `cols`."""
     whole = (col >= 0) & (col + vec <= cols)
+    partly = ~whole & (col + vec > 0) & (col < cols) & live
 
     def one_by_one() -> None:
         for index in range(vec):
@@ -115,44 +120,64 @@ def store_inside(address: Int64, words: Words, size: int, vec: int, col: Any, co
             inside = (col + index >= 0) & (col + index < cols)
             store(address + index * size, [words[word] >> 8 * byte], size, inside)
 
-    store(address, words, vec * size, whole)
-    when(~whole & (col + vec > 0) & (col < cols), one_by_one)
+    def by_halves() -> None:
+        """A row's first or last values, in at most one store of each power of two."""
+        first = col < 0
+        count = Int32(choose(first, col + vec, cols - col))
+        for run in (4, 2, 1)[vec == 4 :]:
+            done = count & vec - 2 * run
+            at, part = choose(first, vec - run - done, done) * size, words
+            while len(part) > 1 and 4 * len(part) > run * size:
+                half = len(part) // 2
+                part = [
+                    choose((at & 4 * half) != 0, b, a) for a, b in zip(part[:half], part[half:], strict=True)
+                ]
+            if run * size < 4:
+                part = [part[0] >> 8 * (at & 3)]
+            store(address + at, part, run * size, partly & ((count & run) != 0))
+
+    store(address, words, vec * size, whole & live)
+    halves = PIECES[0] and isinstance(cols, int) and cols >= vec
+    if halves and PIECES[0] == 2:
+        by_halves()
+    else:
+        when(partly, by_halves if halves else one_by_one)
 
 
 class Reader:
     """One thread's vectors of one row of `cols` values, the first at column `col`.
 
-    Memory is read in aligned pieces of up to 16 bytes. Where the vectors do not start on a piece
-    (`shifted`), it reads one piece more and moves the bytes into place in registers.
+    Memory is read in aligned pieces of up to 16 bytes. `alignment` is `aligned` if the row starts on a piece,
+    and `peeled` if only the vectors do. If it is `skewed`, a vector takes one piece more, and its bytes are
+    moved into place in registers.
     """
 
-    def __init__(
-        self, row: Int64, dtype: Any, cols: Any, col: Any, vec: int, *, shifted: bool, once: bool = False
-    ) -> None:
-        self.dtype, self.size, self.shifted = dtype, dtype.width // 8, shifted
+    def __init__(self, row: Int64, dtype: Any, cols: Any, col: Any, vec: int, alignment: str) -> None:
+        self.row, self.dtype, self.size, self.shifted = row, dtype, dtype.width // 8, alignment == "skewed"
         self.piece = min(16, vec * self.size)
-        self.pieces = vec * self.size // self.piece + shifted
-        self.hint = _HINT[HINT[0]] if once and not shifted else {}
-        lead = Int32(row & (self.piece - 1))
-        self.base = row - lead
-        offset = col * self.size + lead
-        self.shift = Int32(offset & (self.piece - 1))
-        self.first = offset & -self.piece
-        self.last = (lead + cols * self.size - 1) & -self.piece
+        self.pieces = vec * self.size // self.piece + self.shifted
+        lead = 0 if alignment == "aligned" else Int32(row & (self.piece - 1))
+        self.shift = Int32((lead + col * self.size) & (self.piece - 1)) if self.shifted else 0
+        # Bytes from the row's start to this thread's first piece, and to the row's first and last.
+        self.first = col * self.size - self.shift
+        self.low, self.high = -lead, ((lead + cols * self.size - 1) & -self.piece) - lead
+
+    def beside(self, row: Int64) -> "Reader":
+        """The same columns of another row, which is aligned alike."""
+        other = copy(self)
+        other.row = row
+        return other
 
     def fetch(self, step: Any, edge: bool) -> Words:
         """Start the loads of the vector `step` columns on. At an `edge`, what is outside the row is junk."""
         words: Words = []
-        count = self.piece // 4
         for piece in range(self.pieces):
             offset = step * self.size + piece * self.piece
             if edge:
-                address = self.base + cutlass.min(cutlass.max(self.first + offset, 0), self.last)
+                address = self.row + cutlass.min(cutlass.max(self.first + offset, self.low), self.high)
             else:
-                address = self.base + self.first + offset
-            pointer = _memory(address, Int32, count).iterator
-            loaded = cute.arch.load(pointer, ir.VectorType.get([count], Int32.mlir_type), **self.hint)
-            words += items(TensorSSA(loaded, (count,), Int32))
+                address = self.row + self.first + offset
+            words += items(_memory(address, Int32, self.piece // 4).load())
         return words
 
     def align(self, words: Words) -> Words:
@@ -172,8 +197,20 @@ class Reader:
         """As float32. The compiler cannot merge two calls that pass different run-time zeros."""
         if self.dtype is not cutlass.BFloat16:
             return vector([word ^ zero for word in words]).bitcast(self.dtype).to(Float32)
-        low, high = 16 + zero, -0x10000 + zero
-        return vector([half for word in words for half in (word << low, word & high)]).bitcast(Float32)
+        # A product, not a shift: the two halves then run on different pipes.
+        up, high = 0x10000 + zero, -0x10000 + zero
+        return vector([half for word in words for half in (word * up, word & high)]).bitcast(Float32)
+
+    def mask(self, inside: Sequence[Any]) -> Words:
+        """Words with every bit set in the values that are `inside`."""
+        if self.size == 4:
+            return [choose(flag, Int32(-1), 0) for flag in inside]
+        pairs = zip(inside[::2], inside[1::2], strict=True)
+        return [choose(low, Int32(0xFFFF), 0) | choose(high, Int32(-0x10000), 0) for low, high in pairs]
+
+    def filled(self, value: float) -> Int32:
+        """A word in which every value is this one."""
+        return pack(cute.full(4 // self.size, value, Float32), self.dtype)[0]
 
     def values(self, words: Words) -> TensorSSA:
         return self.widen(self.align(words))
