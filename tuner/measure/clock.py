@@ -11,7 +11,7 @@ import torch
 Call = Callable[[], Any]
 Name = TypeVar("Name", bound=Hashable)
 
-STEADY_S = 0.5
+STEADY_S = 0.8
 """How long a GPU takes under matrix load to settle at the clock that its power limit allows."""
 _BATCH_S = 0.02
 _PROBE_US = 8000

@@ -23,7 +23,9 @@ T = TypeVar("T")
 _REPEATS = 64
 _TRIAL_US, _TRIAL_RUNS = 8000, 15
 # From this many operations for each byte on, a GPU meets its power limit.
-_HOT_INTENSITY = 100
+_HOT_INTENSITY = 150
+# At that limit its clock swings, and it takes more rounds to see through that.
+_FINAL_S, _HOT_FINAL_S = 0.3, 1.2
 
 
 def devices() -> dict[str, tuple[Device, bool]]:
@@ -86,9 +88,10 @@ def final(subject: Subject, configs: Sequence[Config], defenders: Sequence[int],
         return {one: [samples[one, at] for at in range(len(points))] for one in alive}
 
     work = verifiers[0].case.work
-    margin = 0.03 if rig.device.is_cpu else 0.01
+    margin, warm_s = 0.03 if rig.device.is_cpu else 0.01, _warm_s(rig, work)
+    longest_s = _HOT_FINAL_S if warm_s else _FINAL_S
     winner, samples = _undisturbed(
-        rig, lambda: race.race(play, len(configs), defenders, margin, _warm_s(rig, work))
+        rig, lambda: race.race(play, len(configs), defenders, margin, warm_s, longest_s)
     )
     for verifier in verifiers:
         verifier.check_untouched()

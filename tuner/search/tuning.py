@@ -120,7 +120,7 @@ class Tuning:
             one: Finalist(
                 to_json(one.config),
                 round(median(samples[0]), 3),
-                round(race.score(samples), 3),
+                round(race.score(samples, timings.samples[timings.winner]), 3),
                 [[round(time, 3) for time in times] for times in samples],
             )
             for one, samples in zip(finalists, timings.samples, strict=True)

@@ -54,7 +54,7 @@ class Finalist:
     time_us: float
     """The median at the first point of the final."""
     score_us: float
-    """What the final ranks by: the geometric mean of its medians, in which the first point weighs half."""
+    """What the final ranks by: a geometric mean over the points, corrected for the clock's drift."""
     samples_us: list[list[float]]
     """One list for each point."""
 

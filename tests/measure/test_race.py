@@ -1,0 +1,44 @@
+import random
+from itertools import count
+
+import pytest
+
+from tuner.measure.race import race, score
+
+
+def raced(times, defenders, noise=0.002, drift=0.0, seed=0):
+    """A race on a device whose every round is `drift` slower than the last."""
+    rng, clock = random.Random(seed), count()
+
+    def play(alive, rounds):
+        speeds = [1 + drift * next(clock) for _ in range(rounds)]
+        return {
+            one: [[times[one] * s * rng.gauss(1, noise) for s in speeds] for _ in range(2)] for one in alive
+        }
+
+    return race(play, len(times), defenders, margin=0.01, warm_s=0, longest_s=60)
+
+
+def test_a_clear_lead_wins_and_a_tie_goes_to_the_first_defender():
+    assert raced([103, 102, 100], [0, 1])[0] == 2
+    assert raced([103, 100.5, 100], [0, 1])[0] == 1
+    assert raced([100.5, 100.2, 100], [0, 1])[0] == 0
+
+
+def test_noise_alone_hardly_ever_displaces_a_defender():
+    assert sum(raced([100] * 6, [0], noise=0.05, seed=seed)[0] != 0 for seed in range(200)) <= 10
+
+
+def test_rounds_go_to_those_that_are_hard_to_tell_apart():
+    _, samples = raced([100, 99, 110, 500], [0], noise=0.02)
+    rounds = [len(samples[one][0]) for one in range(4)]
+    assert rounds[0] == rounds[1] > rounds[2] > rounds[3]
+    assert len(raced([100, 100], [0])[1][0][0]) == 6
+
+
+def test_a_loser_that_left_before_the_clock_fell_does_not_score_better():
+    winner, samples = raced([100, 99.2, 105], [0], noise=0.01, drift=0.01)
+    assert len(samples[2][0]) < len(samples[winner][0])
+    assert score(samples[2], samples[winner]) / score(samples[0], samples[winner]) == pytest.approx(
+        1.05, abs=0.015
+    )
