@@ -16,6 +16,8 @@ _MEAN = sum(share * load for share, load in zip(_SHARES, _POPULARITY, strict=Tru
 # Fitted to exhaustive recordings on an H100. Times are nanoseconds of one multiprocessor.
 _LAUNCH_US = 6.0
 _CLUSTER_US = 0.5
+_RING_US = 0.01
+"""For each KiB of the ring: a short call is slower with more loads queued than it needs."""
 _MMA_NS = 1.06
 """For one row of x against 64 weight rows, 64 deep, at the clock of sustained load."""
 _LOAD_NS = 1.7
@@ -38,7 +40,7 @@ _BLEND = 6.0
 def _groups(experts: int, rows: int, height: int) -> list[tuple[float, int, float]]:
     """Classes of the experts that get rows: how many they are, and the row tiles and the rows of each."""
     if rows <= max(2, experts // 8):  # One or two tokens, whose experts are distinct.
-        return [(min(rows, experts), 1, 1.0)]
+        return [(max(min(rows, experts), 1), 1, 1.0)]
     classes = []
     for share, popularity in zip(_SHARES, _POPULARITY, strict=True):
         mean = rows / experts * (popularity / _MEAN if experts > 1 else 1)
@@ -74,7 +76,9 @@ def hopper_us(config: Config, problem: Problem, device: Device) -> float:
     tail_ns = _TAIL * sum(count * ns for count, ns, _ in classes) / tiles
     bytes_per_ns = (device.bandwidth or H100.bandwidth) / 1e9
     total_ns = sum(_blend(count / tiles * waves * ns, moved / bytes_per_ns) for count, ns, moved in classes)
-    return _LAUNCH_US + _CLUSTER_US * (cluster_m * cluster_n > 1) + (total_ns + tail_ns) / 1000
+    ring_kib = config["stages"] * slabs * (tile_n + config["tile_m"]) / 8
+    fixed_us = _LAUNCH_US + _CLUSTER_US * (cluster_m * cluster_n > 1) + _RING_US * ring_kib
+    return fixed_us + (total_ns + tail_ns) / 1000
 
 
 def portable_us(config: Config, problem: Problem, device: Device) -> float:
