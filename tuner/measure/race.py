@@ -45,7 +45,8 @@ def race(
         close = [one for one in alive if leads[leader, one][0] <= max(margin, leads[leader, one][1])]
         winner = next((one for one in defenders if one in close), leader)
         unbeatable = all(sum(leads[one, winner]) < margin for one in close)
-        if unbeatable or len(rounds[winner]) >= _MAX_ROUNDS or time.monotonic() > end:
+        late = time.monotonic() > end and len(rounds[winner]) > _BATCH_ROUNDS
+        if unbeatable or late or len(rounds[winner]) >= _MAX_ROUNDS:
             return winner, samples
         alive = [one for one in alive if one in close or one in defenders]
         _extend(samples, play(alive, _BATCH_ROUNDS))

@@ -19,7 +19,7 @@ from tuner.spec.records import Final, Finalist, Outcome, Trial, Winner
 
 # One timing in the search can be this far off its steady-power value, so all within it reach the final.
 _FINAL_WINDOW = 1.15
-_FEWEST_FINALISTS, _MOST_FINALISTS = 3, 6
+_FEWEST_FINALISTS, _MOST_FINALISTS = 3, 10
 _LEADERS = 3
 # Running out of time or memory may be the machine's doing, so it does not unseat a winner by itself.
 _DISPROOFS = (Outcome.WRONG_RESULT, Outcome.CRASH, Outcome.COMPILE_ERROR)
