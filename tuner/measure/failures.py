@@ -12,7 +12,7 @@ from tuner.spec.records import Outcome
 
 
 class BuildError(TunerError):
-    """A config could not be made into a launch."""
+    """A config could not be made into a launch, for the reason in `__cause__`."""
 
 
 class WrongResultError(TunerError):

@@ -100,6 +100,10 @@ def final(subject: Subject, configs: Sequence[Config], defenders: Sequence[int],
     return Timings([samples[index] for index in range(len(configs))], work, winner)
 
 
+def has_baseline(subject: Subject) -> bool:
+    return subject.op.baseline(subject.problem, rig_for(subject.where).device) is not None
+
+
 def compare(subject: Subject, configs: Sequence[Config | None], rounds: int) -> Timings:
     """Verify the configs and time them side by side. None stands for the operator's baseline."""
     rig, point = rig_for(subject.where), subject.timed_points[0]
@@ -126,8 +130,7 @@ class _Candidate:
             launch = op.baseline(problem, device) if config is None else build(op, config, problem, device)
         except Exception as error:
             raise BuildError from error
-        if launch is None:
-            raise BuildError(f"{op.name} has no baseline")
+        assert launch
         self._launch = launch
         if best_us and config is not None and op.kernel(config, problem, device):
             # With nothing left to compile, a run this long is a hang.

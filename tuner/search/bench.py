@@ -15,10 +15,8 @@ from tuner.search.machine import Machine
 from tuner.search.scheduler import Lane
 from tuner.search.workload import Shape, asked_targets, default_targets, load_operator, timeable
 from tuner.spec.config import Config, to_json
-from tuner.spec.device import Device
 from tuner.spec.errors import InputError, TunerError
 from tuner.spec.operator import Operator
-from tuner.spec.problem import Problem
 
 BASELINE = "torch"
 _ROUNDS = 25
@@ -56,37 +54,35 @@ def bench(
         lane, session = machine.lanes[0], Session()
         if operator and not targets:
             targets = default_targets(operator, lane.device)
-        plans = [
-            (Subject(*target, lane.where, seconds), _contenders(*target, lane.device, session))
-            for target in targets
-        ]
-        binaries = [
-            {
-                name: Binary.of(subject.op, c, subject.problem, lane.device)
-                for name, c in configs.items()
-                if c is not None
-            }
-            for subject, configs in plans
-        ]
-        for needed in binaries:
-            for binary in needed.values():
-                pool.request(binary)
-        failures = [
-            {name: f for name, one in needed.items() if (f := pool.finish(one))} for needed in binaries
-        ]
+        subjects = [Subject(*target, lane.where, seconds) for target in targets]
+        plans = [(subject, _contenders(subject, lane, session)) for subject in subjects]
+        needs = [_request_binaries(*plan, lane, pool) for plan in plans]
+        # Every compile ends before any timing begins.
+        failures = [{name: fault for name in need if (fault := pool.finish(need[name]))} for need in needs]
         return [
             row for plan, failed in zip(plans, failures, strict=True) for row in _compare(lane, *plan, failed)
         ]
 
 
-def _contenders(op: Operator, problem: Problem, device: Device, session: Session) -> dict[str, Config | None]:
-    bucket = op.bucket(problem)
-    choice = session.choose(op, bucket, device)
-    configs: dict[str, Config | None] = {
-        choice.source: choice.config,
-        "heuristic": op.ranked(bucket, device)[0],
-    }
-    return configs if type(op).baseline is Operator.baseline else {**configs, BASELINE: None}
+def _request_binaries(
+    subject: Subject, configs: Mapping[str, Config | None], lane: Lane, pool: CompilePool
+) -> dict[str, Binary | None]:
+    binaries = {}
+    for name, config in configs.items():
+        if config is not None:
+            binaries[name] = Binary.of(subject.op, config, subject.problem, lane.device)
+            pool.request(binaries[name])
+    return binaries
+
+
+def _contenders(subject: Subject, lane: Lane, session: Session) -> dict[str, Config | None]:
+    op, bucket = subject.op, subject.op.bucket(subject.problem)
+    choice = session.choose(op, bucket, lane.device)
+    configs: dict[str, Config | None] = {choice.source: choice.config}
+    configs["heuristic"] = op.ranked(bucket, lane.device)[0]
+    if lane.worker.call(f"{TASKS}:has_baseline", subject):
+        configs[BASELINE] = None
+    return configs
 
 
 def _compare(
