@@ -25,6 +25,12 @@ def _at_most(chars: int) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _model(given: str) -> str:
+    if not 0 < len(name := model_name(given)) <= MAX_NAME_CHARS:
+        raise ValueError("it names no model")
+    return name
+
+
 def _ordered(bounds: tuple[int, int]) -> tuple[int, int]:
     if not 0 <= bounds[0] <= bounds[1]:
         raise ValueError("a range is [lowest, highest]")
@@ -40,14 +46,14 @@ ProblemData = Annotated[dict[str, StrictBool | Whole | StrictStr], _at_most(1000
 
 
 class Document(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class Keyed(Document):
     op: Name
     version: Annotated[int, Field(strict=True, ge=0, lt=2**31)]
     arch: Name
-    gpu: Annotated[Name, AfterValidator(model_name)]
+    gpu: Annotated[Name, AfterValidator(_model)]
     bucket: Annotated[dict[str, StrictBool | Whole | StrictStr | Range], _at_most(1000)]
 
     @property

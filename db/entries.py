@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, exists, select
 
 from tuner.db.connection import Database
 from tuner.db.models import keys, revisions, winners
-from tuner.db.promotion import existing_revision, standing_at
+from tuner.db.promotion import existing_revision, head, standing_at
 from tuner.db.rows import matching
 from tuner.spec.entry import Entry
 
@@ -58,19 +58,26 @@ def serving_entries(
         return existing_revision(connection, revision), list(_read(connection, *wanted))
 
 
+def mark_of(database: Database, revision: int | None) -> Mark:
+    with database.reading() as connection:
+        return _mark(connection, existing_revision(connection, revision))
+
+
 def changes_since(database: Database, mark: Mark | None) -> Changes | None:
     """What happened after `mark`, or None if nothing did."""
-    marks = select(revisions.c.id, revisions.c.created_at)
     with database.reading() as connection:
-        row = connection.execute(marks.order_by(revisions.c.id.desc()).limit(1)).first()
-        latest: Mark = (row[0], row[1]) if row else (0, 0.0)
+        latest = _mark(connection, head(connection))
         if latest == mark:
             return None
-        if mark is None or connection.execute(marks.where(revisions.c.id == mark[0])).first() != mark:
+        if mark is None or _mark(connection, mark[0]) != mark:
             return Changes(latest, list(_read(connection, standing_at(None))), None)
         added = _read(connection, winners.c.revision > mark[0], standing_at(None))
         retired = _read(connection, winners.c.replaced_in > mark[0], winners.c.revision <= mark[0])
         return Changes(latest, list(added), list(retired))
+
+
+def _mark(connection: Connection, revision: int) -> Mark:
+    return revision, connection.scalar(select(revisions.c.created_at).filter_by(id=revision)) or 0.0
 
 
 def _read(connection: Connection, *conditions: ColumnElement[bool]) -> Iterator[Entry]:

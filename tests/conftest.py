@@ -27,6 +27,6 @@ def private_settings(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TUNER_DB", f"sqlite:///{tmp_path}/tuner.db")
     monkeypatch.setenv("TUNER_CACHE_DIR", str(cache))
     yield
-    for name in ("session", "dispatch", "misses", "notices"):
+    for name in ("session", "dispatch", "preload", "misses", "notices"):
         if module := sys.modules.get(f"tuner.runtime.{name}"):
             module.reset()

@@ -1,1 +1,83 @@
 """Fixtures that several folders of tests share."""
+
+import json
+import os
+from contextlib import ExitStack
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import pytest
+
+from tests.support import servers
+
+
+def require(found, what):
+    """Skip where a program is missing, except in CI, which installs them all."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    return found
+
+
+@pytest.fixture(scope="session")
+def new_postgres():
+    require(servers.postgres_programs() and find_spec("psycopg"), "PostgreSQL's initdb, and psycopg")
+    with servers.postgres_cluster() as create:
+        yield create
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def any_database(request, monkeypatch):
+    """Points TUNER_DB at an empty database of each kind in turn."""
+    from tuner.db.store import Store
+
+    if request.param == "postgresql":
+        monkeypatch.setenv("TUNER_DB", request.getfixturevalue("new_postgres")())
+        Store(mode="migrate").close()
+    return os.environ["TUNER_DB"]
+
+
+@pytest.fixture
+def store(request):
+    """TUNER_DB, open for writing."""
+    from tuner.db.store import Store
+
+    if "any_database" in request.fixturenames:
+        request.getfixturevalue("any_database")
+    with Store() as opened:
+        yield opened
+
+
+@pytest.fixture
+def service():
+    """Starts a service, by default of TUNER_DB, and returns an HTTP client of it."""
+    from tuner.api.access import Access
+    from tuner.api.app import create_app
+    from tuner.db.store import Store
+
+    with ExitStack() as stack:
+        yield lambda db=None, **access: stack.enter_context(
+            servers.served(create_app(Store(db), Access(**access)))
+        )
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `tuner ARGS` in this process."""
+    from tuner.cli import main
+
+    def run(*args):
+        with pytest.raises(SystemExit) as exit_:
+            main([str(arg) for arg in args])
+        return Ran(exit_.value.code, *capsys.readouterr())
+
+    return run

@@ -30,16 +30,14 @@ def export(
 ) -> None:
     """Write the standing winners, with their finals, to a JSON file that the runtime can read directly."""
     from tuner.search.exchange import export_file
+    from tuner.spec.labels import counted
 
     written = export_file(file, db, trials, **only(op, arch, gpu))
     if as_json:
         print_json(written)
     else:
-        say(
-            "Wrote {winners} winners and {trials} trials of revision {revision} to {}.".format(
-                file, **written
-            )
-        )
+        counts = f"{counted(written['winners'], 'winner')} and {counted(written['trials'], 'trial')}"
+        say(f"Wrote {counts} of revision {written['revision']} to {file}.")
 
 
 @app.command("import")
@@ -81,7 +79,7 @@ def migrate(db: Db = None, as_json: Json = False) -> None:
 
 
 def _report(merged: Merged, as_json: bool) -> None:
-    from tuner.spec.labels import bucket_label
+    from tuner.spec.labels import bucket_label, counted
 
     if as_json:
         print_json(merged.model_dump(mode="json"))
@@ -89,8 +87,8 @@ def _report(merged: Merged, as_json: bool) -> None:
     for one in merged.skipped:
         say(f"Skipped {one.op} on {one.gpu}, {bucket_label(one.key)}: {one.reason}.")
     say(
-        f"{merged.promoted} winners promoted, {merged.unchanged} unchanged, {len(merged.skipped)} skipped; "
-        f"{merged.new_trials} new trials. The revision is {merged.revision}."
+        f"Winners: {merged.promoted} promoted, {merged.unchanged} unchanged, {len(merged.skipped)} skipped. "
+        f"{counted(merged.new_trials, 'new trial')}. The revision is {merged.revision}."
     )
     if merged.skipped:
         say("--force promotes the skipped ones too.")

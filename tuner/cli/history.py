@@ -111,7 +111,7 @@ def _show_winners(
     from tuner.db.entries import standing_entries
     from tuner.runtime.resolution import is_stale
     from tuner.spec.keys import read_ranges
-    from tuner.spec.labels import bucket_label, fields_text, ratio_label, time_label
+    from tuner.spec.labels import bucket_label, counted, fields_text, ratio_label, time_label
 
     revision, entries = standing_entries(store, revision, **wanted)
     entries.sort(key=lambda one: (one[:5], read_ranges(one.ranges)))
@@ -141,7 +141,7 @@ def _show_winners(
                 for one, outdated in shown
             ),
         )
-    say(f"{len(shown)} winners at revision {revision} of {store.name}.")
+    say(f"{counted(len(shown), 'winner')} at revision {revision} of {store.name}.")
 
 
 def _show_trials(store: Store, keys: list[Key], as_json: bool) -> None:

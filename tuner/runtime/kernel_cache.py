@@ -131,7 +131,8 @@ def _compile(kernel: CuteKernel, arch: str, path: Path) -> Path:
     from cutlass import cute
 
     function, args = resolve_name(kernel.builder)(**dict(kernel.params))
-    compiled = cute.compile(function, *args, options=f"--enable-tvm-ffi --gpu-arch {arch}")
+    options = f"--enable-tvm-ffi --gpu-arch {arch}"
+    compiled = cute.compile(function, *args, options=options, no_jit_engine=True)
     with replacing(path) as partial:
         compiled.export_to_c(str(partial), function_name=path.stem)
         content = partial.read_bytes()

@@ -8,7 +8,6 @@ import math
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -27,7 +26,7 @@ from tuner.spec.operator import Launch, Operator
 from tuner.spec.problem import Problem
 from tuner.spec.records import Key
 
-_FIRST_FLUSH_S, _FLUSH_S = 1.0, 10.0
+_GATHER_S, _FLUSH_S = 1.0, 10.0
 
 
 @dataclass(slots=True)
@@ -38,9 +37,24 @@ class _Tally:
     sent: int = 0
 
 
+class _Flusher(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="tuner-misses", daemon=True)
+        self.news, self.ending = threading.Event(), threading.Event()
+
+    def run(self) -> None:
+        while not self.ending.is_set():
+            self.news.wait(_FLUSH_S)
+            self.ending.wait(_GATHER_S)
+            self.news.clear()
+            flush()
+        _report()
+
+
 _tallies: dict[Key, _Tally] = {}
-_lock = threading.Lock()
-_flusher: dict[str, threading.Thread] = {}
+_noting, _reporting = threading.Lock(), threading.Lock()
+_flushers: dict[int, _Flusher] = {}
+"""By process id, as a thread does not survive a fork."""
 
 
 def counted(launch: Launch, op: Operator, problem: Problem, device: Device, choice: Choice) -> Launch:
@@ -50,7 +64,7 @@ def counted(launch: Launch, op: Operator, problem: Problem, device: Device, choi
         return launch
     miss = Miss(key, dict(problem), 0, _estimate_us(op, problem, device, choice))
     tally = _tallies.setdefault(key, _Tally(miss))
-    _start()
+    _flusher().news.set()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         tally.calls += 1
@@ -61,29 +75,15 @@ def counted(launch: Launch, op: Operator, problem: Problem, device: Device, choi
 
 def flush() -> None:
     """Note the calls counted since the last time: in the cache folder, and to the service given a token."""
-    with _lock:
-        counts = [(tally, tally.calls) for tally in list(_tallies.values())]
-        source = session.current().source
-        if new := [
-            replace(tally.miss, calls=calls - tally.noted) for tally, calls in counts if calls > tally.noted
-        ]:
-            try:
-                _edit(source.cache, lambda old: merged([*old, *new], add=True))
-            except OSError as error:
-                warn_once("cache", f"cannot write to the cache folder {source.cache}: {error}")
-            for tally, calls in counts:
-                tally.noted = calls
-        unsent = [(tally, calls) for tally, calls in counts if calls > tally.sent]
-        with suppress(TunerError):  # What the service did not take goes with the next report.
-            if unsent and source.is_service and (token := settings.token()):
-                _report(str(source.url), token, unsent)
+    _note()
+    _report()
 
 
 def noted(cache: Path) -> list[Miss]:
     path = cache / "misses.json"
     try:
         return [Miss.from_json(data) for data in json.loads(path.read_bytes())["misses"]]
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError):
         warn_once("notes", f"cannot read the misses noted in {path}: counting afresh")
@@ -110,8 +110,8 @@ def merged(misses: Iterable[Miss], add: bool) -> list[Miss]:
 
 def reset() -> None:
     """Drop the counts, as a forked child must: they are its parent's to note."""
-    global _lock
-    _lock = threading.Lock()
+    global _noting, _reporting
+    _noting, _reporting = threading.Lock(), threading.Lock()
     _tallies.clear()
 
 
@@ -132,39 +132,59 @@ def _edit(cache: Path, change: Callable[[list[Miss]], list[Miss]]) -> None:
         partial.write_text(json.dumps({"misses": [miss.to_json() for miss in change(noted(cache))]}))
 
 
-def _report(url: str, token: str, unsent: list[tuple[_Tally, int]]) -> None:
-    from tuner.runtime.client import Client
-
-    client = Client(url, token, SERVICE_WAIT_S)
-    for start in range(0, len(unsent), MISS_BATCH):
-        batch = unsent[start : start + MISS_BATCH]
-        misses = [replace(tally.miss, calls=calls - tally.sent).to_json() for tally, calls in batch]
-        client.post("/v1/misses", {"misses": misses})
-        for tally, calls in batch:
-            tally.sent = calls
+def _uncounted(since: str) -> list[tuple[_Tally, Miss]]:
+    """Each tally that has grown past its attribute `since`, with the difference."""
+    grown = ((tally, tally.calls - getattr(tally, since)) for tally in list(_tallies.values()))
+    return [(tally, replace(tally.miss, calls=calls)) for tally, calls in grown if calls > 0]
 
 
-def _start() -> None:
-    thread = threading.Thread(target=_keep_flushing, name="tuner-misses", daemon=True)
-    if _flusher.setdefault(str(os.getpid()), thread) is thread:
-        import filelock  # noqa: F401  An exiting interpreter cannot import it: it starts thread pools.
+def _note() -> None:
+    with _noting:
+        if not (new := _uncounted("noted")):
+            return
+        cache = session.current().source.cache
+        try:
+            _edit(cache, lambda old: merged([*old, *(miss for _, miss in new)], add=True))
+        except OSError as error:
+            warn_once("cache", f"cannot write to the cache folder {cache}: {error}")
+            return
+        for tally, miss in new:
+            tally.noted += miss.calls
 
-        thread.start()
+
+def _report() -> None:
+    with _reporting, suppress(TunerError):  # What the service did not take goes with the next report.
+        if not ((new := _uncounted("sent")) and session.current().source.is_service and settings.token()):
+            return
+        from tuner.runtime.client import Client
+
+        client = Client(str(session.current().source.url), settings.token())
+        for start in range(0, len(new), MISS_BATCH):
+            batch = new[start : start + MISS_BATCH]
+            client.post("/v1/misses", {"misses": [miss.to_json() for _, miss in batch]})
+            for tally, miss in batch:
+                tally.sent += miss.calls
+
+
+def _flusher() -> _Flusher:
+    new = _Flusher()
+    if (flusher := _flushers.setdefault(os.getpid(), new)) is new:
+        import filelock  # noqa: F401  It uses thread pools, which an exiting interpreter cannot import.
+
+        flusher.start()
         if (children := sys.modules.get("multiprocessing.util")) is not None:
             children.Finalize(None, _finish, exitpriority=0)  # Its workers leave without running atexit.
-
-
-def _keep_flushing() -> None:
-    time.sleep(_FIRST_FLUSH_S)
-    while True:
-        flush()
-        time.sleep(_FLUSH_S)
+    return flusher
 
 
 @atexit.register
 def _finish() -> None:
-    if _tallies:
-        flush()
+    """The last report gets one bounded wait, or none if the service has already cost one."""
+    _note()
+    if (flusher := _flushers.pop(os.getpid(), None)) and not session.current().failure:
+        flusher.ending.set()
+        flusher.news.set()
+        flusher.join(SERVICE_WAIT_S)
 
 
 os.register_at_fork(after_in_child=reset)

@@ -6,15 +6,18 @@ from itertools import product
 from typing import Any
 
 from tuner.runtime import session
+from tuner.runtime.devices import describe
 from tuner.runtime.dispatch import prepare
 from tuner.runtime.snapshot import Snapshot
 from tuner.spec import registry
+from tuner.spec.device import Device
 from tuner.spec.errors import InputError
 from tuner.spec.operator import Operator
 from tuner.spec.problem import Problem, parse_shape
 
 Shape = Mapping[str, object] | str
 Target = tuple[Operator, Problem]
+_asked: list[tuple[Operator | None, list[Target], Device]] = []
 
 
 def preload(
@@ -23,22 +26,40 @@ def preload(
     """Read the snapshot, and load or compile what calls will run. Returns how many buckets are ready.
 
     That is every bucket up to the sizes of `shapes`, or without them up to those of the stored winners.
-    `device` is as in PyTorch, by default the current GPU, or else the CPU.
+    `device` is as in PyTorch, by default the current GPU, or else the CPU. A refresh repeats this.
     """
     import torch
-
-    from tuner.runtime.devices import describe
 
     operator = None if op is None else registry.load(op)
     largest = given_targets(operator, shapes)
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    here, used = describe(torch.device(device)), session.current()
-    snapshot = used.snapshot(here.arch, here.name)
-    targets = covered(largest or stored_targets(snapshot, operator))
+    asked = operator, largest, describe(torch.device(device))
+    ready = _load(*asked)
+    if asked not in _asked:
+        _asked.append(asked)
+    return ready
+
+
+def reset() -> None:
+    _asked.clear()
+
+
+def _load(op: Operator | None, largest: list[Target], device: Device) -> int:
+    used = session.current()
+    snapshot = used.snapshot(device.arch, device.name)
+    targets = covered(largest or stored_targets(snapshot, op))
     for owner, problem in targets:
-        prepare(used, owner, problem, here)
+        prepare(used, owner, problem, device)
     return len(targets)
+
+
+def _follow_refresh() -> None:
+    for asked in list(_asked):
+        _load(*asked)
+
+
+session.on_change.append(_follow_refresh)
 
 
 def given_targets(op: Operator | None, shapes: Shape | Iterable[Shape]) -> list[Target]:

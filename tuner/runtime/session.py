@@ -167,7 +167,9 @@ def _refresh(patient: bool) -> int:
         else:
             try:
                 for scope in scopes:
-                    new.snapshots[scope] = new.source.fetch(*scope, new.revision, patient)
+                    new.snapshots[scope] = new.source.fetch(
+                        *scope, new.revision, patient, old.snapshots[scope]
+                    )
             except TunerError as error:
                 warn_once("source", f"{error}. Keeping revision {old.revision}.")
                 return old.revision or 0

@@ -19,10 +19,12 @@ Family = tuple[str, int, str, str]
 
 
 class Snapshot:
-    """Never changed once made, so threads share it freely."""
+    """Never changed once handed out, so threads share it freely."""
 
     def __init__(self, revision: int = 0, entries: Iterable[Entry] = ()) -> None:
         self.revision = revision
+        self.tag: object = None
+        """Set by its source, to recognise it later."""
         families = defaultdict(list)
         for entry in entries:
             families[entry.op, entry.version, entry.arch, entry.exact].append(entry)
@@ -33,12 +35,6 @@ class Snapshot:
 
     def __len__(self) -> int:
         return sum(map(len, self.families.values()))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Snapshot) and (self.revision, self.families) == (
-            other.revision,
-            other.families,
-        )
 
     def advanced(self, revision: int, added: Iterable[Entry], retired: Iterable[Entry]) -> Snapshot:
         """A later snapshot, which shares with this one the families that did not change."""

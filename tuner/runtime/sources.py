@@ -42,13 +42,18 @@ class Source:
     def is_service(self) -> bool:
         return settings.is_service(self.url)
 
-    def fetch(self, arch: str, gpu: str | None, revision: int | None, patient: bool = False) -> Snapshot:
-        """Read the source, within a bounded wait. A read that ends later still leaves its copy on disk."""
+    def fetch(
+        self, arch: str, gpu: str | None, revision: int | None, patient: bool, have: Snapshot | None = None
+    ) -> Snapshot:
+        """Read the source, within a bounded wait. A read that ends later still leaves its copy on disk.
+
+        `have` is an earlier result, which is returned at little cost if it is still current.
+        """
         if self.is_service:
             import_module("tuner.runtime.client")  # A slow import is not the service's fault.
         wait = SERVICE_WAIT_S if self.is_service and not patient else LONG_WAIT_S
         try:
-            return in_background(lambda: self._fetch(arch, gpu, revision)).result(wait)
+            return _in_background(lambda: self._fetch(arch, gpu, revision, have)).result(wait)
         except TimeoutError:
             what = "service" if self.is_service else "file" if self.url else "database"
             raise StorageError(f"the tuning {what} gave no answer within {wait:g} s") from None
@@ -62,18 +67,24 @@ class Source:
                     return snapshot
         return None
 
-    def _fetch(self, arch: str, gpu: str | None, revision: int | None) -> Snapshot:
+    def _fetch(self, arch: str, gpu: str | None, revision: int | None, have: Snapshot | None) -> Snapshot:
         path, kept = self._copy_path(arch, gpu, revision), b""
         with suppress(OSError):
             kept = path.read_bytes()
+        content = None
         if self.is_service:
-            snapshot, content = self._ask_service(arch, gpu, revision, kept)
+            snapshot, content = self._ask_service(arch, gpu, revision, kept, have)
+        elif self.url:
+            snapshot = self._read_file(arch, gpu, have)
         else:
-            snapshot = self._read_file(arch, gpu) if self.url else self._read_database(arch, gpu, revision)
-            content = snapshot.encode()
+            snapshot = self._read_database(arch, gpu, revision, have)
         if revision not in (None, snapshot.revision):
             raise StorageError(f"TUNER_URL holds revision {snapshot.revision}, not {revision}")
-        if content != kept and (kept or snapshot.revision):
+        if (
+            snapshot is not have
+            and (kept or snapshot.revision)
+            and (content := content or snapshot.encode()) != kept
+        ):
             with suppress(OSError):  # The copy is only a spare.
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as partial:
@@ -81,7 +92,7 @@ class Source:
         return snapshot
 
     def _ask_service(
-        self, arch: str, gpu: str | None, revision: int | None, kept: bytes
+        self, arch: str, gpu: str | None, revision: int | None, kept: bytes, have: Snapshot | None
     ) -> tuple[Snapshot, bytes]:
         from tuner.runtime.client import Client
 
@@ -90,27 +101,31 @@ class Source:
         query = {name: value for name, value in query.items() if value not in (None, "")}
         content = client.get("/v1/snapshot", query, etag(kept) if kept else None) or kept
         try:
-            return Snapshot.decode(content), content
+            return _tagged(etag(content), have, lambda: Snapshot.decode(content)), content
         except InputError as error:
             raise StorageError(f"cannot use the answer of the service at {client.name}: {error}") from None
 
-    def _read_file(self, arch: str, gpu: str | None) -> Snapshot:
+    def _read_file(self, arch: str, gpu: str | None, have: Snapshot | None) -> Snapshot:
         given = str(self.url)
         if given.startswith("file:"):
             given = unquote(urlsplit(given).path)
         elif "://" in given or "@" in given.partition("/")[0]:
             raise InputError("TUNER_URL must be http://HOST:PORT or an exported file: a database is TUNER_DB")
         try:
-            return Snapshot.decode(Path(given).expanduser().read_bytes()).for_device(arch, gpu)
+            content = Path(given).expanduser().read_bytes()
+            return _tagged(etag(content), have, lambda: Snapshot.decode(content).for_device(arch, gpu))
         except (OSError, InputError) as error:
             raise StorageError(f"cannot use the file {given}: {getattr(error, 'strerror', error)}") from None
 
-    def _read_database(self, arch: str, gpu: str | None, revision: int | None) -> Snapshot:
+    def _read_database(
+        self, arch: str, gpu: str | None, revision: int | None, have: Snapshot | None
+    ) -> Snapshot:
         from tuner.db.connection import Database
-        from tuner.db.entries import serving_entries
+        from tuner.db.entries import mark_of, serving_entries
 
         with Database(self.database, "read") as database:
-            return Snapshot(*serving_entries(database, arch, gpu, revision))
+            mark = mark_of(database, revision)
+            return _tagged(mark, have, lambda: Snapshot(*serving_entries(database, arch, gpu, mark[0])))
 
     def _copy_path(self, arch: str, gpu: str | None, revision: int | None) -> Path:
         place = self.url or self.database
@@ -120,7 +135,15 @@ class Source:
         return self.cache / "snapshots" / f"{name}-{'latest' if revision is None else revision}.json"
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
+def _tagged(tag: object, have: Snapshot | None, read: Callable[[], Snapshot]) -> Snapshot:
+    if have is not None and have.tag == tag:
+        return have
+    snapshot = read()
+    snapshot.tag = tag
+    return snapshot
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
     """Run `work` in a thread that the process need not wait for. Any failure becomes a `TunerError`."""
     future: Future[T] = Future()
 

@@ -83,6 +83,8 @@ def named(arch: str | None, gpu: str) -> Device:
             raise InputError(f"the {card} is {known.arch}, not {arch}: leave the architecture out")
         if not mig:
             return known
+        if match := re.fullmatch(r"([1-9][0-9]{0,2})sm", profile):
+            return _like(known, name, sm_count=int(match[1]))
         sevenths = int(match[1]) if (match := re.search(r"([1-7])g\.", profile)) else 1
         return _like(known, name, sm_count=known.sm_count // 2 * sevenths // 7 * 2)
     if not arch:

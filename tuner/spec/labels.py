@@ -46,5 +46,9 @@ def ratio_label(ratio: float | None) -> str | None:
     return None if ratio is None else f"{ratio:.2f}×"
 
 
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
+
+
 def date_label(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

@@ -1,0 +1,160 @@
+"""Export, import and push."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.support.scale import OLD, key, promote, trial, winner
+from tuner.db.store import Store
+from tuner.search import exchange
+from tuner.spec.records import Provenance
+
+
+@pytest.fixture
+def exported(tmp_path, command):
+    """Exports another database, which holds these winners and two trials of each."""
+
+    def export(*winners):
+        with Store(str(tmp_path / "other.db")) as other:
+            for one in winners:
+                other.add_trials(one.key, [trial(error='é\n"boom"'), trial(time_us=0.1 + 0.2)])
+            promote(other, *winners)
+        assert command("export", tmp_path / "other.json", "--trials", "--db", tmp_path / "other.db").code == 0
+        return tmp_path / "other.json"
+
+    return export
+
+
+@pytest.fixture(params=["import", "push"])
+def send(request, exported, command, service, monkeypatch, tmp_path):
+    """Brings winners from another database into TUNER_DB, by each route."""
+    if request.param == "push":
+        monkeypatch.setenv("TUNER_PUBLISH_TOKEN", "publish")
+        route = ("push", "--db", tmp_path / "other.db", "--url", service(publish_token="publish").base_url)
+    else:
+        route = ("import", tmp_path / "other.json")
+
+    def run(*winners, force=False):
+        exported(*winners)
+        return command(*route, "--json", *["--force"] * force).json()
+
+    return run
+
+
+def test_an_export_round_trips_exactly(any_database, store, exported, command, tmp_path):
+    file = exported(
+        winner(8, rows=999, gpu="H100"), winner(2), winner(4), replace(winner(rows=1), floor_us=None)
+    )
+    assert command("import", file).code == command("export", tmp_path / "again.json", "--trials").code == 0
+    assert (tmp_path / "again.json").read_bytes() == file.read_bytes()
+    assert (store.revision(), store.winner(key())) == (4, winner(4))
+    assert store.trials(key())[:2] == [trial(error='é\n"boom"'), trial(time_us=0.1 + 0.2)]
+
+
+def test_sending_twice_changes_nothing(any_database, store, send):
+    first = send(winner(), winner(rows=99))
+    assert (first["promoted"], first["new_trials"]) == (2, 4)
+    for force in (False, True):
+        assert send(force=force) == first | {"promoted": 0, "unchanged": 2, "new_trials": 0}
+
+
+@pytest.mark.parametrize(
+    ("standing", "newcomer", "reason"),
+    [
+        (winner(2), winner(4, beat=(1, 2)), None),
+        (winner(2, code=OLD), winner(4), None),
+        (winner(2, code=OLD), winner(2), None),
+        (winner(2, code=OLD, name="theirs"), winner(4, name="theirs"), None),
+        (winner(2), winner(4), "did not meet"),
+        (winner(2), replace(winner(2, beat=(4,)), config=winner(4).config), "did not beat"),
+        (winner(2), winner(4, code=Provenance("older", "older")), "did not meet"),
+        (winner(2), winner(2), "already stands"),
+    ],
+)
+def test_a_standing_winner_yields_only_if_beaten_or_stale_or_forced(store, send, standing, newcomer, reason):
+    promote(store, standing)
+    skipped = send(newcomer)["skipped"]
+    assert store.winners() == [standing if reason else newcomer]
+    if reason:
+        assert reason in skipped[0]["reason"] and skipped[0]["bucket"]["rows"] == [5, 8]
+        assert send(force=True)["promoted"] == 1 and store.winners() == [newcomer]
+
+
+def test_sending_again_does_not_undo_a_rollback(store, send, command):
+    promote(store, winner(2))
+    send(winner(4, beat=(2,)))
+    command("rollback")
+    assert "rolled back" in send()["skipped"][0]["reason"]
+    assert store.winners() == [winner(2)]
+
+
+def test_a_large_push_goes_in_batches(store, send, monkeypatch):
+    monkeypatch.setattr(exchange, "_BATCH_BYTES", 900)
+    sent = send(*(winner(rows=2**i) for i in range(5)))
+    assert (sent["promoted"], sent["new_trials"], len(store.winners())) == (5, 10, 5)
+
+
+def last_winner(**changes):
+    return lambda data: data["winners"][-1].update(changes)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data.update(format_version=2), "newer release"),
+        (lambda data: data.pop("format"), "not written by"),
+        (lambda data: data["winners"].append(data["winners"][0]), "two winners"),
+        (lambda data: data["trials"][-1].update(outcome="fine"), "trials.3.outcome"),
+        (lambda data: data["winners"][-1]["final"].update(points=[{"x": float("nan")}]), "winners.1.final"),
+        (last_winner(time_us=float("nan")), "winners.1.time_us"),
+        (last_winner(time_us=-1), "winners.1.time_us"),
+        (last_winner(tim_us=1), "winners.1.tim_us"),
+        (last_winner(op="a\0"), "winners.1.op"),
+        (last_winner(gpu="\udcff"), "winners.1.gpu"),
+        (last_winner(gpu="NVIDIA"), "winners.1.gpu"),
+        (last_winner(version=2**70), "winners.1.version"),
+        (last_winner(bucket={"rows": [9, 1]}), "winners.1.bucket"),
+        (last_winner(config={"a": "x" * 5000}), "longer than"),
+    ],
+)
+def test_a_bad_file_changes_nothing(store, exported, command, damage, cause):
+    file = exported(winner(), winner(rows=99))
+    data = json.loads(file.read_text())
+    damage(data)
+    file.write_text(json.dumps(data))
+    ran = command("import", file)
+    assert ran.code == 2 and cause in ran.err
+    assert (store.revision(), store.searched()) == (0, [])
+
+
+@pytest.mark.parametrize("content", [None, b"", b"[]", b'{"format": "cutedsl', b"\xff\x00\x01", b"[" * 10**5])
+def test_what_is_no_export_is_named_so(tmp_path, command, content):
+    if content is not None:
+        (tmp_path / "x.json").write_bytes(content)
+    ran = command("import", tmp_path / "x.json")
+    assert ran.code == 2 and "cannot import" in ran.err and not (tmp_path / "tuner.db").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_saved_still_imports(store, exported, command, encoding):
+    file = exported(winner())
+    file.write_text(json.dumps(json.loads(file.read_text()), indent=2), encoding, newline="\r\n")
+    assert command("import", file).code == 0 and store.winners() == [winner()]
+
+
+def test_export_never_overwrites_the_database(store, command, tmp_path):
+    promote(store, winner())
+    assert command("export", tmp_path / "tuner.db").code == command("export", tmp_path).code == 2
+    assert command("export", tmp_path / "missing" / "x.json").code == 1
+    assert store.winners() == [winner()]
+
+
+def test_push_says_what_it_lacks(store, command, service, monkeypatch):
+    promote(store, winner())
+    url = service(token="client", publish_token="publish").base_url
+    assert "--url" in command("push").err
+    assert "TUNER_PUBLISH_TOKEN" in command("push", "--url", url).err
+    monkeypatch.setenv("TUNER_PUBLISH_TOKEN", "hunter2")
+    ran = command("push", "--url", url)
+    assert ran.code == 1 and "401" in ran.err and "hunter2" not in ran.err
