@@ -18,6 +18,8 @@ _BUILT_IN = {
     "softmax": "tuner.kernels.rows.operators:SOFTMAX",
     "rope": "tuner.kernels.rows.operators:ROPE",
     "elementwise": "tuner.kernels.rows.operators:ELEMENTWISE",
+    "moe_sort": "tuner.kernels.moe.operators:MOE_SORT",
+    "moe_combine": "tuner.kernels.moe.operators:MOE_COMBINE",
 }
 _loaded: dict[str, Operator] = {}
 

@@ -1,0 +1,1 @@
+"""The mixture-of-experts layer: the routing sort and the combine, around the grouped GEMMs."""
