@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import parse_qsl
 
+from tuner.api.packed import Packed
 from tuner.db.connection import Database
 from tuner.db.entries import Mark, changes_since, serving_entries, standing_entries
 from tuner.runtime.devices import find_device
 from tuner.runtime.resolution import resolve, resolve_stored
-from tuner.runtime.snapshot import Snapshot, etag
+from tuner.runtime.snapshot import Snapshot
 from tuner.spec import registry
 from tuner.spec.choice import Choice
 from tuner.spec.device import Device
@@ -32,7 +33,7 @@ class View:
         self.snapshot = snapshot
         self.answer_query = lru_cache(16384)(self._answer_query)
         self._resolve = lru_cache(16384)(self._resolve_bucket)
-        self.encoded = lru_cache(8)(self._encode)
+        self.packed = lru_cache(32)(self._pack)
 
     def answer(self, name: str, arch: str | None, gpu: str | None, shape: Mapping[str, object]) -> Answer:
         device = _device(arch, gpu)
@@ -55,8 +56,8 @@ class View:
     def _resolve_bucket(self, op: Operator, bucket: Bucket, device: Device) -> Answer:
         return _answer(resolve(self.snapshot, op, bucket, device))
 
-    def _encode(self, arch: str | None, gpu: str | None) -> tuple[bytes, str]:
-        return _tagged(self.snapshot.for_device(arch, gpu) if arch else self.snapshot)
+    def _pack(self, arch: str | None, gpu: str | None) -> Packed:
+        return Packed(lambda: self.snapshot.for_device(arch, gpu) if arch else self.snapshot)
 
 
 class Catalog:
@@ -67,7 +68,7 @@ class Catalog:
         """Whether the last look at the database worked. Lookups go on from memory either way."""
         self._mark: Mark | None = None
         self._lock = threading.Lock()
-        self._earlier = lru_cache(4)(self._read_revision)
+        self._earlier = lru_cache(32)(self._pack_revision)
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -89,17 +90,16 @@ class Catalog:
                     logging.getLogger("tuner").warning("%s. Answering from memory.", error)
                 self.reachable = False
 
-    def encoded(self, arch: str | None, gpu: str | None, revision: int | None) -> tuple[bytes, str]:
-        """A snapshot as JSON, with its ETag."""
+    def packed(self, arch: str | None, gpu: str | None, revision: int | None) -> Packed:
         view = self.view
         if revision in (None, view.snapshot.revision):
-            return view.encoded(arch, gpu)
+            return view.packed(arch, gpu)
         return self._earlier(arch, gpu, revision)
 
-    def _read_revision(self, arch: str | None, gpu: str | None, revision: int) -> tuple[bytes, str]:
+    def _pack_revision(self, arch: str | None, gpu: str | None, revision: int) -> Packed:
         if arch is None:
-            return _tagged(Snapshot(*standing_entries(self.database, revision)))
-        return _tagged(Snapshot(*serving_entries(self.database, arch, gpu, revision)))
+            return Packed(lambda: Snapshot(*standing_entries(self.database, revision)))
+        return Packed(lambda: Snapshot(*serving_entries(self.database, arch, gpu, revision)))
 
 
 @lru_cache(1024)
@@ -109,8 +109,3 @@ def _device(arch: str | None, gpu: str | None) -> Device:
 
 def _answer(choice: Choice) -> Answer:
     return choice.source, compact(choice.to_json()).encode()
-
-
-def _tagged(snapshot: Snapshot) -> tuple[bytes, str]:
-    content = snapshot.encode()
-    return content, etag(content)

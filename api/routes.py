@@ -83,15 +83,14 @@ def add_routes(app: FastAPI, catalog: Catalog, metrics: Metrics) -> None:
         gpu: str | None = None,
         revision: Annotated[int | None, Query(ge=0, le=MAX_REVISION)] = None,
         if_none_match: Annotated[str, Header()] = "",
+        accept_encoding: Annotated[str, Header(include_in_schema=False)] = "",
     ) -> Response:
         """The winners that stand at a revision: all, an architecture's, or those that can serve one model."""
         device = find_device(arch, gpu, may_load_torch=False) if arch or gpu else None
-        content, tag = catalog.encoded(
+        packed = catalog.packed(
             device.arch if device else None, device.name if device and gpu else None, revision
         )
-        if tag in if_none_match:
-            return Response(status_code=304, headers={"ETag": tag})
-        return Response(content, media_type=_JSON, headers={"ETag": tag})
+        return packed.response(if_none_match, accept_encoding)
 
     @app.get("/v1/misses", response_model=schemas.MissList, responses=_errors(503))
     def list_misses() -> Response:

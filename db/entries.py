@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from sys import intern
 
-from sqlalchemy import ColumnElement, Connection, exists, select
+from sqlalchemy import ColumnElement, Connection, case, exists, func, select, tuple_
 
 from tuner.db.connection import Database
 from tuner.db.models import keys, revisions, winners
@@ -46,16 +46,18 @@ def serving_entries(
     """The same for one model: its own winners, and its architecture's in the buckets where it has none."""
     if gpu is None:
         return standing_entries(database, revision, arch=arch)
-    own_key, own_winner = keys.alias(), winners.alias()
-    covered = exists().where(
-        *(own_key.c[name] == keys.c[name] for name in ("op", "version", "exact", "arch", "ranges")),
-        own_key.c.gpu == gpu,
-        own_winner.c.key_id == own_key.c.id,
-        standing_at(revision, own_winner),
-    )
+    # One pass over the unique index, which is in this order, finds the model's key in each bucket. Comparing
+    # the architecture as an expression keeps SQLite from taking the other index and sorting afterwards.
+    place = [keys.c[name] for name in ("op", "version", "exact", "arch", "ranges")]
+    own_key = func.max(case((keys.c.gpu == gpu, keys.c.id))).label("own_key")
+    buckets = select(*place, own_key).where(keys.c.arch + "" == arch).group_by(*place).subquery()
+    own = winners.alias()
+    tuned = exists().where(own.c.key_id == buckets.c.own_key, standing_at(revision, own))
+    lacking = tuple_(*place).in_(select(*(buckets.c[column.name] for column in place)).where(~tuned))
     with database.reading() as connection:
-        wanted = (standing_at(revision), keys.c.arch == arch, (keys.c.gpu == gpu) | ~covered)
-        return existing_revision(connection, revision), list(_read(connection, *wanted))
+        number, standing = existing_revision(connection, revision), standing_at(revision)
+        entries = _read(connection, standing, *matching(arch=arch, gpu=gpu))
+        return number, [*entries, *_read(connection, standing, lacking)]
 
 
 def mark_of(database: Database, revision: int | None) -> Mark:

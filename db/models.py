@@ -29,7 +29,6 @@ metadata = MetaData(
 KEY_COLUMNS = ("op", "version", "arch", "gpu", "exact", "ranges")
 _KEY_ORDER = ("op", "version", "exact", "arch", "ranges", "gpu")
 _Id = BigInteger().with_variant(Integer, "sqlite")
-_STANDING = text("replaced_in IS NULL")
 
 
 def _key_columns() -> list[Column]:
@@ -89,9 +88,8 @@ winners = Table(
     Column("floor_us", Double),
     Column("final", Text, nullable=False),
     UniqueConstraint("key_id", "revision"),
-    Index(
-        "ix_tuner_winners_standing", "key_id", unique=True, sqlite_where=_STANDING, postgresql_where=_STANDING
-    ),
+    # Partial on PostgreSQL too, by the migration. Saying so here would make every reader import that dialect.
+    Index("ix_tuner_winners_standing", "key_id", unique=True, sqlite_where=text("replaced_in IS NULL")),
 )
 
 # Clients fill this table, so it is bounded, and does not grow `keys`.

@@ -117,6 +117,8 @@ def test_a_snapshot_has_an_etag_and_a_scope(store, service):
     }
     assert {scope: len(client.get(f"/v1/snapshot?{scope}").json()["winners"]) for scope in scopes} == scopes
     assert client.get("/v1/snapshot?revision=4").status_code == 404
+    plain = client.get("/v1/snapshot", headers={"Accept-Encoding": "identity"})
+    assert plain.content == client.get("/v1/snapshot").content and "Content-Encoding" not in plain.headers
     unchanged = {"If-None-Match": client.get("/v1/snapshot").headers["ETag"]}
     assert client.get("/v1/snapshot", headers=unchanged).status_code == 304
     promote(store, winner(2, gpu="H100"))

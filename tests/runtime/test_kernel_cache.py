@@ -62,8 +62,11 @@ def test_processes_forked_during_a_compile_leave_one_good_file():
         def compile_(block):
             kernel_cache.compile_kernel(COMPILED, COMPILED.kernel(config(block), None, None), "sm_90a")
 
-        real = kernel_cache._compile
-        kernel_cache._compile = lambda kernel, *rest: os.write(1, f'{kernel.params}\\n'.encode()) and real(kernel, *rest)
+        def logged(kernel, *rest, real=kernel_cache._compile):
+            os.write(1, f"{kernel.params}\\n".encode())
+            return real(kernel, *rest)
+
+        kernel_cache._compile = logged
         racers = [threading.Thread(target=compile_, args=(4,))]
         racers += [multiprocessing.get_context("fork").Process(target=compile_, args=(2,)) for _ in range(3)]
         [racer.start() for racer in racers]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -52,20 +52,15 @@ class Snapshot:
         families = (entries for family, entries in self.families.items() if family[2] == arch)
         return Snapshot(self.revision, (entry for entries in families for entry in serving(entries, gpu)))
 
-    def encode(self) -> bytes:
-        """The same bytes for the same winners, whatever order they were loaded in."""
-        quote = cache(json.dumps)
-        lines = []
-        for one in sorted(self):
-            bucket = ",".join(filter(None, (one.exact[1:-1], one.ranges[1:-1])))
-            lines.append(
-                f'{{"op":{quote(one.op)},"version":{one.version},"arch":{quote(one.arch)},"gpu":{quote(one.gpu)},'
-                f'"bucket":{{{bucket}}},"config":{one.config},"source_hash":{quote(one.source_hash)},'
-                f'"toolchain":{quote(one.toolchain)},"time_us":{one.time_us},'
-                f'"heuristic_us":{one.heuristic_us or "null"},"floor_us":{one.floor_us or "null"}}}'
-            )
+    def encode(self) -> Iterator[bytes]:
+        """JSON, in pieces. The same winners give the same bytes, whatever order they were loaded in."""
         head = f'"format":"{FORMAT}","format_version":{FORMAT_VERSION},"revision":{self.revision}'
-        return f'{{{head},"winners":[{",".join(lines)}]}}'.encode()
+        yield f'{{{head},"winners":['.encode()
+        quote = cache(json.dumps)
+        for number, family in enumerate(sorted(self.families)):
+            winners = ",".join(_text(entry, quote) for entry in sorted(self.families[family]))
+            yield f"{',' if number else ''}{winners}".encode()
+        yield b"]}"
 
     @classmethod
     def decode(cls, content: bytes) -> Snapshot:
@@ -83,8 +78,12 @@ def serving(family: Iterable[Entry], gpu: str | None) -> list[Entry]:
     return [entry for entry in family if entry.gpu == gpu or entry.ranges not in own]
 
 
-def etag(content: bytes) -> str:
-    return f'"{hashlib.sha256(content).hexdigest()[:32]}"'
+def etag(pieces: Iterable[bytes]) -> str:
+    """A digest of the content, so that a client can work it out from its copy."""
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return f'"{digest.hexdigest()[:32]}"'
 
 
 def read_document(content: bytes) -> dict[str, Any]:
@@ -98,6 +97,16 @@ def read_document(content: bytes) -> dict[str, Any]:
     if (found := data.get("format_version")) != FORMAT_VERSION:
         raise InputError(f"its format version is {found!r:.20}, which needs a newer release of cutedsl-tuner")
     return data
+
+
+def _text(one: Entry, quote: Callable[[str], str]) -> str:
+    bucket = ",".join(filter(None, (one.exact[1:-1], one.ranges[1:-1])))
+    return (
+        f'{{"op":{quote(one.op)},"version":{one.version},"arch":{quote(one.arch)},"gpu":{quote(one.gpu)},'
+        f'"bucket":{{{bucket}}},"config":{one.config},"source_hash":{quote(one.source_hash)},'
+        f'"toolchain":{quote(one.toolchain)},"time_us":{one.time_us},'
+        f'"heuristic_us":{one.heuristic_us or "null"},"floor_us":{one.floor_us or "null"}}}'
+    )
 
 
 def _entry(data: dict[str, Any]) -> Entry:

@@ -83,7 +83,7 @@ class Source:
         if (
             snapshot is not have
             and (kept or snapshot.revision)
-            and (content := content or snapshot.encode()) != kept
+            and (content := content or b"".join(snapshot.encode())) != kept
         ):
             with suppress(OSError):  # The copy is only a spare.
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,9 +99,9 @@ class Source:
         client = Client(str(self.url), settings.token() or settings.publish_token(), LONG_WAIT_S)
         query = {"arch": arch, "gpu": gpu, "revision": revision}
         query = {name: value for name, value in query.items() if value not in (None, "")}
-        content = client.get("/v1/snapshot", query, etag(kept) if kept else None) or kept
+        content = client.get("/v1/snapshot", query, etag([kept]) if kept else None) or kept
         try:
-            return _tagged(etag(content), have, lambda: Snapshot.decode(content)), content
+            return _tagged(etag([content]), have, lambda: Snapshot.decode(content)), content
         except InputError as error:
             raise StorageError(f"cannot use the answer of the service at {client.name}: {error}") from None
 
@@ -113,7 +113,7 @@ class Source:
             raise InputError("TUNER_URL must be http://HOST:PORT or an exported file: a database is TUNER_DB")
         try:
             content = Path(given).expanduser().read_bytes()
-            return _tagged(etag(content), have, lambda: Snapshot.decode(content).for_device(arch, gpu))
+            return _tagged(etag([content]), have, lambda: Snapshot.decode(content).for_device(arch, gpu))
         except (OSError, InputError) as error:
             raise StorageError(f"cannot use the file {given}: {getattr(error, 'strerror', error)}") from None
 
