@@ -38,8 +38,7 @@ def main() -> None:
         os.environ.update(TUNER_CACHE_DIR=folder, TUNER_DB=f"{folder}/none.db")
         for op, (shape, args) in CALLS.items():
             subprocess.run([sys.executable, "-m", "tuner", "build", "--op", op, "--shape", shape], check=True)
-            for _ in range(2):
-                subprocess.run([sys.executable, "-c", PROGRAM.format(op=op, args=args)], check=True)
+            subprocess.run([sys.executable, "-c", PROGRAM.format(op=op, args=args)], check=True)
 
 
 if __name__ == "__main__":

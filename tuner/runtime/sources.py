@@ -71,7 +71,7 @@ class Source:
         path, kept = self._copy_path(arch, gpu, revision), b""
         with suppress(OSError):
             kept = path.read_bytes()
-        content = None
+        content = b""
         if self.is_service:
             snapshot, content = self._ask_service(arch, gpu, revision, kept, have)
         elif self.url:
@@ -80,11 +80,9 @@ class Source:
             snapshot = self._read_database(arch, gpu, revision, have)
         if revision not in (None, snapshot.revision):
             raise StorageError(f"TUNER_URL holds revision {snapshot.revision}, not {revision}")
-        if (
-            snapshot is not have
-            and (kept or snapshot.revision)
-            and (content := content or b"".join(snapshot.encode())) != kept
-        ):
+        if snapshot is have or not (kept or snapshot.revision):
+            return snapshot
+        if (content := content or b"".join(snapshot.encode())) != kept:
             with suppress(OSError):  # The copy is only a spare.
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as partial:
