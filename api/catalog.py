@@ -15,7 +15,7 @@ from tuner.runtime.snapshot import Snapshot
 from tuner.spec import registry
 from tuner.spec.choice import Choice
 from tuner.spec.device import Device
-from tuner.spec.errors import InputError, StorageError
+from tuner.spec.errors import InputError
 from tuner.spec.keys import compact
 from tuner.spec.operator import Operator
 from tuner.spec.problem import Bucket
@@ -85,7 +85,7 @@ class Catalog:
             try:
                 self.catch_up()
                 self.reachable = True
-            except StorageError as error:
+            except Exception as error:
                 if self.reachable:
                     logging.getLogger("tuner").warning("%s. Answering from memory.", error)
                 self.reachable = False

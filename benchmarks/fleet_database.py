@@ -7,7 +7,7 @@ from sqlalchemy import insert
 
 from tuner.db import models, promotion, rows
 from tuner.db.store import Store
-from tuner.kernels.grouped.glu import GROUPED_GEMM_GLU as OP
+from tuner.kernels.grouped.operators import GROUPED_GEMM_GLU as OP
 from tuner.spec.config import to_json
 from tuner.spec.device import H100
 from tuner.spec.provenance import provenance

@@ -38,6 +38,7 @@ class Database:
         self._url = _parse(url or settings.database_url())
         self._path = Path(str(self._url.database)) if self._url.get_backend_name() == "sqlite" else None
         self._mode = mode
+        self._writer = threading.Lock()  # Waiting threads queue here, and leave the connections to readers.
         self.name = str(self._path or self._url.set(query={}))
         """The database as messages name it, without its password."""
         self.absent = False
@@ -74,7 +75,7 @@ class Database:
         """A transaction that has the database to itself among writers, so revisions commit in order."""
         if self._mode == "read":
             raise ReadOnlyError(f"the database {self.name} is open read-only")
-        with self._explained(), self._engine.begin() as connection:
+        with self._writer, self._explained(), self._engine.begin() as connection:
             if self._path:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             else:

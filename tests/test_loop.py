@@ -11,7 +11,7 @@ from tuner.db.store import Store
 MODEL = """if True:
     import json, torch, tuner
     from tests.support.scale import block_run
-    from tuner.kernels.grouped.glu import GROUPED_GEMM_GLU as op
+    from tuner.kernels.grouped.operators import GROUPED_GEMM_GLU as op
     from tuner.ops import grouped_gemm_glu
     from tuner.runtime import misses, sources
 

@@ -44,6 +44,14 @@ def test_a_corrupt_database_warns_once_and_runs(tmp_path, caplog):
     assert len(caplog.records) == 1
 
 
+def test_a_corrupt_winner_warns_once_and_runs(store, caplog):
+    promote(store, winner(4))
+    with store.writing() as connection:
+        connection.exec_driver_sql("UPDATE tuner_winners SET config = substr(config, 2)")
+    assert [block_run(X), block_run(X[:4])] == [1, 1]
+    assert len(caplog.records) == 1
+
+
 def test_tensors_on_another_kind_of_device_are_refused():
     with pytest.raises(InputError, match="meta"):
         block_run(X.to("meta"))

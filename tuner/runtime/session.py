@@ -79,7 +79,16 @@ class Session:
 
     def _choose(self, op: Operator, bucket: Bucket, device: Device) -> Choice:
         _timer.resume()
-        return resolve(self.snapshot(device.arch, device.name), op, bucket, device)
+        snapshot = self.snapshot(device.arch, device.name)
+        try:
+            return resolve(snapshot, op, bucket, device)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            # If the operator is at fault, this raises again.
+            choice = resolve(Snapshot(snapshot.revision), op, bucket, device)
+            warn_once(
+                "source", f"a stored winner of {op.name} is corrupt ({error!r:.200}). Using the heuristic."
+            )
+            return choice
 
     def _lookup(self, op: str | Operator, arch: str | None, gpu: str | None, /, **shape: object) -> Choice:
         if not all(isinstance(name, str | None) for name in (arch, gpu)):

@@ -7,7 +7,11 @@ from tuner.spec.errors import InputError, UnknownOperatorError
 from tuner.spec.operator import Operator
 
 _BUILT_IN = {
-    "grouped_gemm_glu": "tuner.kernels.grouped.glu:GROUPED_GEMM_GLU",
+    "grouped_gemm_glu": "tuner.kernels.grouped.operators:GROUPED_GEMM_GLU",
+    "grouped_gemm": "tuner.kernels.grouped.operators:GROUPED_GEMM",
+    "grouped_gemm_dglu": "tuner.kernels.grouped.operators:GROUPED_GEMM_DGLU",
+    "grouped_gemm_wgrad": "tuner.kernels.grouped.operators:GROUPED_GEMM_WGRAD",
+    "gemm": "tuner.kernels.grouped.operators:GEMM",
     "rmsnorm": "tuner.kernels.rows.operators:RMSNORM",
     "gemma_rmsnorm": "tuner.kernels.rows.operators:GEMMA_RMSNORM",
     "fused_add_rmsnorm": "tuner.kernels.rows.operators:FUSED_ADD_RMSNORM",
