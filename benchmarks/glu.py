@@ -19,8 +19,8 @@ import torch
 import tuner
 from benchmarks import triton_glu
 from benchmarks.shapes import HELD_OUT, TWENTY
-from tuner.kernels.grouped.glu import GROUPED_GEMM_GLU as OP
-from tuner.kernels.grouped.inputs import glu_case
+from tuner.kernels.grouped.inputs import make_case
+from tuner.kernels.grouped.operators import GROUPED_GEMM_GLU as OP
 from tuner.measure.clock import Clock
 from tuner.measure.tensors import SeededTensors
 from tuner.measure.verify import Verifier
@@ -93,7 +93,7 @@ def workspace_bytes(call):
 
 def measure(shape, heuristic, clock, tensors, rates):
     problem = OP.problem(shape.fields)
-    case = glu_case(problem, shape.group_sizes(), tensors)
+    case = make_case("glu", problem, shape.group_sizes(), tensors)
     calls, tuning_s = contenders(clock, problem, case, heuristic)
     verifier = Verifier(OP, problem, case)
     for call in calls.values():

@@ -26,7 +26,7 @@ from statistics import geometric_mean, median
 import tuner
 from benchmarks.shapes import TWENTY
 from tuner.db.store import Store
-from tuner.kernels.grouped.glu import GROUPED_GEMM_GLU as OP
+from tuner.kernels.grouped.operators import GROUPED_GEMM_GLU as OP
 from tuner.measure.failures import Failure
 from tuner.measure.protocol import TASKS, Subject
 from tuner.search.jobs import key_for

@@ -1,6 +1,12 @@
-"""The operators: tensors in, tensors out. Each call runs the config that is tuned for its shape and device."""
+"""The operators: tensors in, tensors out. Each call runs the config tuned for its shape and device."""
 
-from tuner.kernels.grouped.function import grouped_gemm_glu
+from tuner.kernels.grouped.functions import (
+    gemm,
+    grouped_gemm,
+    grouped_gemm_dglu,
+    grouped_gemm_glu,
+    grouped_gemm_wgrad,
+)
 from tuner.kernels.rows.functions import (
     elementwise,
     fused_add_rmsnorm,
@@ -18,9 +24,13 @@ __all__ = [
     "elementwise",
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_quant",
+    "gemm",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
+    "grouped_gemm",
+    "grouped_gemm_dglu",
     "grouped_gemm_glu",
+    "grouped_gemm_wgrad",
     "layernorm",
     "rmsnorm",
     "rmsnorm_quant",

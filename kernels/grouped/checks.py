@@ -1,14 +1,17 @@
-"""Checks the arguments of a `grouped_gemm_glu` call, and reads its shape off them."""
+"""Checks the arguments of a call, and reads its shape off them."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuner.kernels.grouped.fields import DEFAULT_CONSTANTS, Constants
-from tuner.kernels.grouped.hopper.launch import suits_tma
+from tuner.kernels.grouped import signature
+from tuner.kernels.grouped.hopper.padding import MATRICES, suits_tma
+from tuner.kernels.grouped.signature import DEFAULT_CONSTANTS, Constants
 from tuner.spec.dtypes import dtype_name
 from tuner.spec.errors import InputError
+
+_INPUTS = ("x", "w", "offsets", "preact", "bias", "alpha", "prob", "gather")
 
 
 def read_constants(
@@ -41,68 +44,86 @@ def read_constants(
     )
 
 
-def _expect(name: str, given: Any, sizes: dict[str, Any], dtypes: tuple[torch.dtype, ...], x: Any) -> None:
-    """`sizes` names each dimension, with the size that it must have or None."""
-    if not isinstance(given, Tensor):
-        raise InputError(f"{name} is a {type(given).__name__}: give a tensor of shape ({', '.join(sizes)})")
-    pairs = list(zip(given.shape, sizes.values(), strict=False))
-    if given.dim() != len(sizes) or any([size is not None and actual != size for actual, size in pairs]):
-        wanted = ", ".join([label if size is None else f"{label}={size}" for label, size in sizes.items()])
-        raise InputError(f"{name} has shape {tuple(given.shape)}, but must be ({wanted})")
-    if given.dtype not in dtypes:
-        raise InputError(f"{name} is {given.dtype}: convert it to {' or '.join(map(str, dtypes))}")
-    if given.device != x.device:
-        raise InputError(f"{name} is on {given.device}, but x is on {x.device}: move it there")
+def _dtypes(name: str, x: Tensor) -> tuple[torch.dtype, ...]:
+    if name == "x":
+        return torch.bfloat16, torch.float16
+    if name in ("offsets", "gather"):
+        return (torch.int32,) if name == "offsets" else (torch.int32, torch.int64)
+    return (x.dtype,) if name in MATRICES else (torch.float32, x.dtype)
 
 
-def check_tensors(
-    x: Any, w: Any, offsets: Any, bias: Any, alpha: Any, prob: Any, gather: Any, out: Any
+def expect(
+    name: str,
+    tensor: Any,
+    labels: tuple[str, ...],
+    dtypes: tuple[torch.dtype, ...],
+    sizes: dict[str, Any],
+    x: Any,
 ) -> None:
-    _expect("x", x, {"rows": None, "K": None}, (torch.bfloat16, torch.float16), x)
-    _expect("w", w, {"E": None, "2N": None, "K": x.shape[1]}, (x.dtype,), x)
-    experts, width, rows = w.shape[0], w.shape[1], x.shape[0]
-    if width % 2:
-        raise InputError(f"w has {width} rows for each expert, but needs an even number: N gates and N ups")
-    _expect("offsets", offsets, {"E": experts}, (torch.int32,), x)
-    if gather is not None:
-        _expect("gather", gather, {"rows": None}, (torch.int32, torch.int64), x)
-        if rows == 0 and gather.shape[0] > 0:
-            raise InputError("gather names rows of x, but x has none")
-        rows = gather.shape[0]
-    scales = (torch.float32, x.dtype)
-    for name, given, sizes, dtypes in (
-        ("bias", bias, {"E": experts, "2N": width}, scales),
-        ("alpha", alpha, {"E": experts}, scales),
-        ("prob", prob, {"rows": rows}, scales),
-        ("out", out, {"rows": rows, "N": width // 2}, (x.dtype,)),
-    ):
-        if given is not None:
-            _expect(name, given, sizes, dtypes, x)
+    """Raise unless the tensor fits. `sizes` has the dimensions seen so far by label, and gains this one's."""
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"{name} is a {type(tensor).__name__}: give a tensor of shape ({', '.join(labels)})")
+    pairs = list(zip(labels, tensor.shape, strict=False))
+    if tensor.dim() != len(labels) or any([sizes.get(label, size) != size for label, size in pairs]):
+        wanted = ", ".join([f"{label}={sizes[label]}" if label in sizes else label for label in labels])
+        raise InputError(f"{name} has shape {tuple(tensor.shape)}, but must be ({wanted})")
+    if tensor.dtype not in dtypes:
+        raise InputError(f"{name} is {tensor.dtype}: convert it to {' or '.join(map(str, dtypes))}")
+    if tensor.device != x.device:
+        raise InputError(
+            f"{name} is on {tensor.device}, but the first argument is on {x.device}: move it there"
+        )
+    sizes.update(pairs)
+
+
+def check_tensors(kind: str, inputs: tuple[Any, ...], out: Any) -> dict[str, Any]:
+    """Raise unless the tensors fit together. Returns the size of each named dimension."""
+    given = dict(zip(_INPUTS, inputs, strict=True), out=out)
+    shapes, public = signature.SHAPES[kind], signature.PUBLIC_NAMES.get(kind, {})
+    required = ("x", "w", "offsets", "preact") if kind == "dglu" else ("x", "w", "offsets")
+    x = given["x"]
+    sizes: dict[str, Any] = {}
+    for name in ("x", "w", "offsets", "gather", "preact", "bias", "alpha", "prob", "out"):
+        tensor = given[name]
+        if name not in shapes or (tensor is None and name not in required):
+            continue
+        labels = ("tokens", "K") if name == "x" and given["gather"] is not None else shapes[name]
+        expect(public.get(name, name), tensor, labels, _dtypes(name, x), sizes, x)
+        if name == "w":
+            if sizes.get("2N", 0) % 2:
+                raise InputError(
+                    f"w has {sizes['2N']} rows for each expert, but needs an even number: N gates and N ups"
+                )
+            sizes.update({"2N": 2 * sizes["N"]} if "N" in sizes else {"N": sizes["2N"] // 2})
+    if sizes.get("tokens", 1) == 0 and sizes["rows"] > 0:
+        raise InputError(f"gather names rows of {public.get('x', 'x')}, which has none")
+    return sizes
 
 
 def call_shape(
-    x: Tensor,
-    w: Tensor,
-    offsets: Tensor,
-    bias: Tensor | None,
-    alpha: Tensor | None,
-    prob: Tensor | None,
-    gather: Tensor | None,
-    out: Tensor | None,
+    kind: str,
+    inputs: tuple[Any, ...],
+    out: Any,
+    activation: Any,
+    layout: Any,
+    results: tuple[str, ...],
+    ep: int,
 ) -> dict[str, object]:
-    check_tensors(x, w, offsets, bias, alpha, prob, gather, out)
-    contiguous = 1 if w.stride(1) == 1 and w.stride(2) != 1 else 2
-    matrices = [(x, 1), (w, contiguous), *([] if out is None else [(out, 1)])]
-    return {
-        "experts": w.shape[0],
-        "k": w.shape[2],
-        "n": w.shape[1] // 2,
-        "rows": len(x if gather is None else gather),
-        "dtype": dtype_name(x.dtype),
-        "w_major": "k" if contiguous == 2 else "n",
-        "bias": bias is not None,
-        "alpha": alpha is not None,
-        "prob": prob is not None,
-        "gather": gather is not None,
-        "aligned": offsets.is_contiguous() and all(suits_tma(*pair) for pair in matrices),
-    }
+    sizes, given = check_tensors(kind, inputs, out), dict(zip(_INPUTS, inputs, strict=True), out=out)
+    shape: dict[str, object] = {"k": sizes["K"], "n": sizes["N"], "rows": sizes["rows"]}
+    shape["dtype"] = dtype_name(given["x"].dtype)
+    shape |= {name: True for name in ("bias", "alpha", "prob", "gather") if given[name] is not None}
+    shape |= dict.fromkeys(results[1:], True)
+    w_major = "n"
+    if kind != "wgrad":
+        steps = {major: given["w"].stride(signature.contiguous_dimension(kind, "w", major)) for major in "kn"}
+        w_major = shape["w_major"] = "n" if steps["n"] == 1 and steps["k"] != 1 else "k"
+    if kind != "dense":
+        shape |= {"experts": sizes["E"], "ep": ep}
+    if kind in ("glu", "dglu"):
+        shape |= {"activation": activation, "layout": layout}
+    matrices = [name for name in MATRICES if given.get(name) is not None]
+    shape["aligned"] = (kind == "dense" or given["offsets"].is_contiguous()) and all(
+        suits_tma(given[name], signature.contiguous_dimension(kind, name, w_major)) for name in matrices
+    )
+    return shape

@@ -4,6 +4,7 @@ from functools import lru_cache
 from math import ceil, exp
 from statistics import NormalDist
 
+from tuner.kernels.grouped.space import geometry
 from tuner.spec.config import Config
 from tuner.spec.device import H100, Device
 from tuner.spec.problem import Problem
@@ -30,17 +31,22 @@ _LATENCY_NS = 1000.0
 _STALL = 0.8
 """The share of time lost to late loads, with one stage in flight."""
 _EPILOGUE_NS = 11.0
-"""For one row against 128 weight rows. Ping-pong hides it."""
+"""For one row against 128 weight rows."""
 _TAIL = 0.18
 """The share of a tile's time for which a block ends after the others."""
 _BLEND = 6.0
+
+_OUTPUTS = {"glu": 0.5, "plain": 1, "dglu": 4, "wgrad": 1, "dense": 1}
+"""Elements that the epilogue moves for each accumulator."""
+_SPLIT_US = 5.0
+"""The two launches that sum the segments."""
 
 
 @lru_cache(maxsize=256)
 def _groups(experts: int, rows: int, height: int) -> list[tuple[float, int, float]]:
     """Classes of the experts that get rows: how many they are, and the row tiles and the rows of each."""
     if rows <= max(2, experts // 8):  # One or two tokens, whose experts are distinct.
-        return [(max(min(rows, experts), 1), 1, 1.0)]
+        return [(min(rows, experts), 1, 1.0)]
     classes = []
     for share, popularity in zip(_SHARES, _POPULARITY, strict=True):
         mean = rows / experts * (popularity / _MEAN if experts > 1 else 1)
@@ -54,21 +60,27 @@ def _blend(*limits: float) -> float:
     return float(sum(limit**_BLEND for limit in limits) ** (1 / _BLEND))
 
 
-def hopper_us(config: Config, problem: Problem, device: Device) -> float:
+def hopper_us(kind: str, config: Config, problem: Problem, device: Device) -> float:
     tile_n, tile_k, (cluster_m, cluster_n) = config["tile_n"], config["tile_k"], config["cluster"]
-    k, n, slabs = problem["k"], problem["n"], tile_k // 64
-    columns = ceil(2 * n / (tile_n * cluster_n)) * cluster_n
+    split, slabs, span = config.get("split", 1), tile_k // 64, config["tile_m"] * cluster_m
+    groups, all_rows, k, weight_rows = geometry(kind, problem, split)
+    if kind in ("wgrad", "dense"):
+        shares = [(float(groups), ceil(all_rows / groups / span), all_rows / groups)]
+    else:
+        shares = _groups(groups, all_rows, span)
+    columns = ceil(weight_rows / (tile_n * cluster_n)) * cluster_n
     in_flight = (config["stages"] - 1) * slabs
     depth = ceil(k / tile_k) * slabs * (1 + _STALL / in_flight**2)
     w_share, x_share = (_MULTICAST if blocks > 1 else 1 for blocks in config["cluster"])
-    epilogue_ns = 0 if config["pingpong"] else _EPILOGUE_NS * tile_n / 128
     classes = []  # (tiles, nanoseconds for each, bytes of memory for all)
-    for count, row_tiles, rows in _groups(problem["experts"], problem["rows"], config["tile_m"] * cluster_m):
+    for count, row_tiles, rows in shares:
         height = rows / (row_tiles * cluster_m) + 8
         load_ns = _LOAD_NS * (tile_n * w_share + height * x_share)
         slab_ns = _blend(_MMA_NS * height * tile_n / 64, load_ns, _LATENCY_NS / in_flight)
-        tile_ns = depth * (slab_ns + _LOAD_POWER * load_ns) + epilogue_ns * height
-        moved = 2 * count * (2 * n * k + rows * (k + n))
+        loop_ns = depth * (slab_ns + _LOAD_POWER * load_ns)
+        epilogue_ns = _EPILOGUE_NS * height * tile_n / 128 * max(1, _OUTPUTS[kind])
+        tile_ns = max(loop_ns, loop_ns / 2 + epilogue_ns) if config["pingpong"] else loop_ns + epilogue_ns
+        moved = 2 * count * (weight_rows * k + rows * (k + _OUTPUTS[kind] * weight_rows))
         classes.append((count * row_tiles * cluster_m * columns, tile_ns, moved))
     tiles = sum(count for count, _, _ in classes)
     waves = tiles / device.sm_count
@@ -78,24 +90,39 @@ def hopper_us(config: Config, problem: Problem, device: Device) -> float:
     total_ns = sum(_blend(count / tiles * waves * ns, moved / bytes_per_ns) for count, ns, moved in classes)
     ring_kib = config["stages"] * slabs * (tile_n + config["tile_m"]) / 8
     fixed_us = _LAUNCH_US + _CLUSTER_US * (cluster_m * cluster_n > 1) + _RING_US * ring_kib
-    return fixed_us + (total_ns + tail_ns) / 1000
+    return fixed_us + _SPLIT_US * (split > 1) + (total_ns + tail_ns) / 1000
 
 
-def portable_us(config: Config, problem: Problem, device: Device) -> float:
-    """Rough: it orders the methods, and keeps them behind the CuTe kernel."""
-    experts, rows, weights = problem["experts"], max(problem["rows"], 1), 2 * problem["n"] * problem["k"]
+def portable_us(kind: str, config: Config, problem: Problem, device: Device) -> float:
+    """Rough: it orders the methods, and keeps them behind the CuTe kernel, but for cuBLAS's dense product."""
+    experts, rows = problem.get("experts", 1), max(problem["rows"], 1)
+    weights = problem["n"] * problem["k"] * (2 if kind == "glu" else 1)
     active = min(experts, rows)
     if device.is_cpu:
         bandwidth, flops, call_us = 1e10, 3e10 * device.sm_count, 40.0
     else:
         bandwidth, flops, call_us = device.bandwidth or H100.bandwidth, device.flops or H100.flops, 8.0
+    if config["method"] == "mm" and not device.is_cpu:
+        return _LAUNCH_US + 1e6 * weights * max(2 / bandwidth, 2 * rows / flops) / 2
     if config["method"] == "padded":
         blocks = min(rows, rows // config["block"] + experts)
-        reads, products, calls = 3 * blocks, blocks * config["block"], 10 + blocks * weights / 2**22
+        reads, products, calls = (
+            3 * blocks + 6 * experts * (kind == "wgrad"),
+            blocks * config["block"],
+            10 + blocks * weights / 2**22,
+        )
     elif config["method"] == "loop":
         calls = active + rows // config["chunk"]
         # Few CPUs multiply 16-bit values as fast as 32-bit ones.
         reads, products = (calls + 3 * active, rows) if config["upcast"] else (calls, 4 * rows)
     else:
-        reads, products, calls = 2 * active, (4 if device.is_cpu else 2) * rows, 8
-    return calls * call_us + 1e6 * weights * 2 * (reads / bandwidth + products / flops)
+        reads, products, calls = (
+            4 * (experts if kind == "wgrad" else active),
+            (4 if device.is_cpu else 2) * rows,
+            8,
+        )
+    # Each step of the epilogue is a pass over float32.
+    passes = 0 if config["method"] == "mm" else 60 * _OUTPUTS[kind] * rows * weights / problem["k"]
+    return calls * call_us + 1e6 * (
+        (2 * weights * reads + passes) / bandwidth + 2 * weights * products / flops
+    )

@@ -1,8 +1,11 @@
 """Seeded inputs for the grouped operators."""
 
+import math
+from typing import Any
+
 import torch
 
-from tuner.kernels.grouped.fields import DEFAULT_CONSTANTS
+from tuner.kernels.grouped import signature
 from tuner.spec.device import Work
 from tuner.spec.dtypes import torch_dtype
 from tuner.spec.operator import Case, Tensors
@@ -31,34 +34,36 @@ def group_sizes(experts: int, rows: int, scenario: str, generator: torch.Generat
     return torch.bincount(picks, minlength=experts)
 
 
-def glu_case(problem: Problem, sizes: torch.Tensor, tensors: Tensors) -> Case:
+def make_case(kind: str, problem: Problem, sizes: torch.Tensor, tensors: Tensors) -> Case:
     """The case in which each expert has these many rows."""
-    experts, k, n, rows = (problem[name] for name in ("experts", "k", "n", "rows"))
-    dtype, device = torch_dtype(problem["dtype"]), tensors.device
-    generator = tensors.generator("scales")
-    skip = 0 if problem["aligned"] else 1
-    if problem["w_major"] == "k":
-        w = tensors.normal("w", (experts, 2 * n, k), dtype, k**-0.5)
-    else:
-        w = tensors.normal("w", (experts, k, 2 * n), dtype, k**-0.5).transpose(1, 2)
+    dtype, device, generator = torch_dtype(problem["dtype"]), tensors.device, tensors.generator("scales")
+    size, results = signature.sizes(problem), signature.results(problem)
 
-    def scales(count: int) -> torch.Tensor:
-        return (0.5 + torch.rand(count, generator=generator)).to(device)
+    def make(name: str) -> torch.Tensor:
+        shape = [size[label] for label in signature.SHAPES[kind][name]]
+        if name in results:
+            return tensors.output(shape, torch.float32 if name == "dprob" else dtype)
+        if name == "offsets":
+            return sizes.cumsum(0).to(device, torch.int32)
+        if name == "gather":
+            return torch.randperm(size["rows"], generator=generator).to(device, torch.int32)
+        if name in ("alpha", "prob"):
+            return (0.5 + torch.rand(shape, generator=generator)).to(device)
+        if name == "x":
+            skip = 0 if problem["aligned"] else 1
+            return tensors.normal(name, (skip + math.prod(shape),), dtype)[skip:].view(shape)
+        last = signature.contiguous_dimension(kind, name, problem.get("w_major", "n"))
+        shape[last], shape[-1] = shape[-1], shape[last]
+        # Products have unit deviation, and a saved pre-activation often passes the clamps.
+        deviation = {"w": size["K"] ** -0.5, "preact": 4.0}.get(name, 1.0)
+        return tensors.normal(name, shape, dtype, deviation).transpose(last, -1)
 
-    args = {
-        "x": tensors.normal("x", (skip + rows * k,), dtype)[skip:].view(rows, k),
-        "w": w,
-        "offsets": sizes.cumsum(0).to(device, torch.int32),
-        "out": tensors.output((rows, n), dtype),
-        "preact": tensors.output((rows, 2 * n), dtype) if problem["preact"] else None,
-        "bias": tensors.normal("bias", (experts, 2 * n), dtype) if problem["bias"] else None,
-        "alpha": scales(experts) if problem["alpha"] else None,
-        "prob": scales(rows) if problem["prob"] else None,
-        "gather": torch.randperm(rows, generator=generator).to(device, torch.int32)
-        if problem["gather"]
-        else None,
-        "constants": DEFAULT_CONSTANTS,
-    }
-    elements = int((sizes > 0).sum()) * 2 * n * k + rows * (k + (3 if problem["preact"] else 1) * n)
-    work = Work(bytes=2 * elements, flops=4 * int(sizes.sum()) * n * k)
-    return Case(args, outputs=("out", "preact") if problem["preact"] else ("out",), work=work)
+    always = ("x", "w", "offsets", "out", "preact") if kind == "dglu" else ("x", "w", "offsets", "out")
+    used = [name for name in signature.SHAPES[kind] if name in always or problem.get(name)]
+    args: dict[str, Any] = dict.fromkeys(signature.ARGUMENTS) | {name: make(name) for name in used}
+    args["constants"] = signature.DEFAULT_CONSTANTS
+    moved = sum(args[name].nbytes for name in used)
+    if kind != "wgrad":
+        moved -= args["w"].nbytes * int((sizes == 0).sum()) // size["E"]
+    flops = 2 * int(sizes.sum()) * size["K"] * size["2N" if kind == "glu" else "N"]
+    return Case(args, outputs=results, work=Work(moved, flops))

@@ -1,15 +1,16 @@
-"""`grouped_gemm_glu` in plain PyTorch, for CPUs and for GPUs that the CuTe code does not target.
+"""The grouped operators in plain PyTorch, for CPUs and for GPUs that the CuTe code does not target.
 
 A method yields x·wᵀ in pieces, as (rows, product); the rest is shared.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuner.kernels.grouped.fields import Constants
-from tuner.kernels.grouped.reference import activate, exact_product, gathered, group_ends, groups
+from tuner.kernels.grouped import signature
+from tuner.kernels.grouped.reference import exact_product, finish, gathered, group_ends, groups
 from tuner.spec.config import Config
 from tuner.spec.operator import Launch
 from tuner.spec.problem import Problem
@@ -20,82 +21,100 @@ _BATCH_BYTES = 16 << 20
 
 def _loop(x: Tensor, w: Tensor, ends: Tensor, config: Config) -> Pieces:
     """One product for each chunk of each expert. It reads the offsets on the host, so it is for CPUs."""
-    for expert, start, end in groups(ends, len(x)):
+    for expert, group in groups(ends):
         weights = w[expert].T.float() if config["upcast"] else w[expert].T
-        for first in range(start, end, config["chunk"]):
-            rows = slice(first, min(first + config["chunk"], end))
+        for first in range(group.start, group.stop, config["chunk"]):
+            rows = slice(first, min(first + config["chunk"], group.stop))
             yield rows, x[rows].to(weights.dtype) @ weights
 
 
 def _grouped(x: Tensor, w: Tensor, ends: Tensor, config: Config) -> Pieces:
-    yield slice(None), torch._grouped_mm(x, w.transpose(1, 2), offs=ends)
+    yield slice(None), torch._grouped_mm(x, w.mT, offs=ends)
+
+
+def _blocks(ends: Tensor, rows: int, block: int) -> tuple[Tensor, Tensor]:
+    """Cut the groups into blocks of equal height: the expert of each, and its rows, padded with `rows`."""
+    sizes = torch.diff(ends, prepend=ends.new_zeros(1))
+    counts = (sizes + block - 1) // block
+    block_ends = counts.cumsum(0)
+    blocks = torch.arange(min(rows, rows // block + len(ends)), device=ends.device)
+    owner = torch.searchsorted(block_ends, blocks, right=True).clamp(max=len(ends) - 1)
+    first = (ends - sizes)[owner] + (blocks - (block_ends - counts)[owner]) * block
+    members = first[:, None] + torch.arange(block, device=ends.device)
+    return owner, torch.where(members < ends[owner, None], members, rows)
 
 
 def _padded(x: Tensor, w: Tensor, ends: Tensor, config: Config) -> Pieces:
-    """Cut the groups into blocks of equal height, and multiply a batch of blocks at a time."""
-    block, rows, experts = config["block"], len(x), len(w)
-    sizes = torch.diff(ends, prepend=ends.new_zeros(1))
-    block_counts = (sizes + block - 1) // block
-    block_ends = block_counts.cumsum(0)
-    blocks = torch.arange(min(rows, rows // block + experts), device=x.device)
-    owner = torch.searchsorted(block_ends, blocks, right=True).clamp(max=experts - 1)
-    first = (ends - sizes)[owner] + (blocks - (block_ends - block_counts)[owner]) * block
-    source = first[:, None] + torch.arange(block, device=x.device)  # (blocks, block)
-    # Padding goes to a spare last row.
-    target = torch.where(source < ends[owner, None], source, rows)
-    product = x.new_empty((rows + 1, w.shape[1]), dtype=torch.float32)
-    step = max(1, _BATCH_BYTES // (w[0].nbytes + block * x[0].nbytes))
-    for part in zip(
-        owner.split(step), source.clamp(max=rows - 1).split(step), target.split(step), strict=True
-    ):
-        product[part[2]] = exact_product(x[part[1]], w[part[0]].transpose(1, 2))
-    yield slice(None), product[:rows]
+    owners, members = _blocks(ends, len(x), config["block"])
+    product = x.new_empty((len(x) + 1, w.shape[1]), dtype=torch.float32)
+    step = max(1, _BATCH_BYTES // (w[0].nbytes + config["block"] * x[0].nbytes))
+    for owner, rows in zip(owners.split(step), members.split(step), strict=True):
+        product[rows] = exact_product(x[rows.clamp(max=len(x) - 1)], w[owner].mT)
+    yield slice(None), product[:-1]
 
 
 _METHODS = {"loop": _loop, "grouped": _grouped, "padded": _padded}
 
 
-def bind(config: Config, problem: Problem) -> Launch:
-    method = _METHODS[config["method"]]
-
-    def launch(
-        x: Tensor,
-        w: Tensor,
-        offsets: Tensor,
-        out: Tensor,
-        preact: Tensor | None,
-        bias: Tensor | None,
-        alpha: Tensor | None,
-        prob: Tensor | None,
-        gather: Tensor | None,
-        constants: Constants,
-    ) -> None:
-        ends = group_ends(offsets, len(out))
-        row = torch.arange(len(out), device=out.device, dtype=torch.int32)
-        if alpha is not None or bias is not None:
-            owner = torch.searchsorted(ends, row, right=True).clamp(max=len(w) - 1)
-        for rows, product in method(gathered(x, gather), w, ends, config):
-            product = product.float()
-            if alpha is not None:
-                product *= alpha[owner[rows], None]
-            if bias is not None:
-                product += bias[owner[rows]]
-            if preact is not None:
-                preact[rows] = product
-            result = activate(product, problem, constants)
-            out[rows] = result if prob is None else result * prob[rows, None]
-        unowned = (row >= ends[-1])[:, None]
-        out.masked_fill_(unowned, 0)
-        if preact is not None:
-            preact.masked_fill_(unowned, 0)
-
-    return launch
+def _owners(ends: Tensor, row: Tensor) -> Tensor:
+    return torch.searchsorted(ends, row, right=True).clamp(max=len(ends) - 1)
 
 
-def stock(problem: Problem) -> Launch:
+def _by_rows(kind: str, config: Config, problem: Problem, args: dict[str, Any]) -> None:
+    x, w = signature.as_product(kind, gathered(args["x"], args["gather"]), args["w"])
+    names, ends = signature.results(problem), group_ends(args["offsets"], len(x))
+    row = torch.arange(len(x), device=x.device, dtype=ends.dtype)
+    owners = row if args["alpha"] is None and args["bias"] is None else _owners(ends, row)
+    for rows, product in _METHODS[config["method"]](x, w, ends, config):
+        values = finish(kind, problem, args, product.float(), rows, owners[rows])
+        for name in names:
+            args[name][rows] = values[name]
+    for name in names:
+        args[name].view(len(x), -1).masked_fill_((row >= ends[-1])[:, None], 0)
+
+
+def _weight_gradient(config: Config, x: Tensor, dy: Tensor, offsets: Tensor, out: Tensor) -> None:
+    ends = group_ends(offsets, len(x))
+    if config["method"] == "grouped":
+        empty = torch.diff(ends, prepend=ends.new_zeros(1)) == 0
+        torch.where(empty[:, None, None], out.new_zeros(()), torch._grouped_mm(dy.T, x, offs=ends), out=out)
+    elif config["method"] == "loop":
+        out.zero_()
+        for expert, rows in groups(ends):
+            out[expert] = exact_product(dy[rows].T, x[rows]) if config["upcast"] else dy[rows].T @ x[rows]
+    else:
+        owners, members = _blocks(ends, len(x), config["block"])
+        x, dy = (torch.nn.functional.pad(matrix, (0, 0, 0, 1)) for matrix in (x, dy))
+        total = torch.zeros_like(out, dtype=torch.float32)
+        # One block at a time keeps the order of the sums fixed.
+        for owner, rows in zip(owners.split(1), members, strict=True):
+            total.index_add_(0, owner, exact_product(dy[rows].T, x[rows])[None])
+        out.copy_(total)
+
+
+def bind(kind: str, config: Config, problem: Problem) -> Launch:
+    if kind == "wgrad":
+        return lambda x, dy, offsets, out, *_: _weight_gradient(config, x, dy, offsets, out)
+    if config["method"] == "mm":
+        return lambda a, b, _, out, *rest: torch.mm(a, b, out=out)
+    return lambda *args: _by_rows(kind, config, problem, dict(zip(signature.ARGUMENTS, args, strict=True)))
+
+
+def stock(kind: str, problem: Problem) -> Launch:
     """The call as model code writes it today."""
 
-    def launch(x: Tensor, w: Tensor, offsets: Tensor, *rest: Tensor) -> Tensor:
-        return activate(torch._grouped_mm(x, w.transpose(1, 2), offs=offsets), problem, rest[-1])  # type: ignore[arg-type]
+    def launch(*given: Any) -> Tensor:
+        args = dict(zip(signature.ARGUMENTS, given, strict=True))
+        x, w = signature.as_product(kind, gathered(args["x"], args["gather"]), args["w"])
+        if kind == "dense":
+            return x @ w[0].T
+        offsets = args["offsets"]
+        if kind == "wgrad":
+            return torch._grouped_mm(x, w[0].T, offs=offsets)
+        owners = None
+        if args["alpha"] is not None or args["bias"] is not None:
+            owners = _owners(offsets, torch.arange(len(x), device=x.device, dtype=offsets.dtype))
+        product = torch._grouped_mm(x, w.mT, offs=offsets)
+        return finish(kind, problem, args, product, slice(None), owners)["out"].to(x.dtype)
 
     return launch

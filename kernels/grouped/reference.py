@@ -5,58 +5,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, silu
 
-from tuner.kernels.grouped.fields import Constants
+from tuner.kernels.grouped import signature
+from tuner.kernels.grouped.signature import Constants
 from tuner.spec.problem import Problem
 
 
-def group_ends(offsets: Tensor, rows: int) -> Tensor:
-    """Offsets as every implementation reads them: never falling, and within the rows."""
-    return offsets.clamp(0, rows).cummax(0).values
+def group_ends(offsets: Tensor | None, rows: int) -> Tensor:
+    """Offsets that never fall and stay within the rows. The dense case is one group."""
+    return torch.tensor([rows]) if offsets is None else offsets.clamp(0, rows).cummax(0).values
 
 
-def groups(offsets: Tensor, rows: int) -> Iterator[tuple[int, int, int]]:
-    """(expert, start, end) of each group that has rows. This waits for a GPU."""
-    ends = group_ends(offsets, rows).tolist()
-    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        if end > start:
-            yield expert, start, end
+def groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """Each expert that has rows, and its rows. This waits for a GPU."""
+    bounds = [0, *ends.tolist()]
+    for expert in range(len(ends)):
+        if bounds[expert + 1] > bounds[expert]:
+            yield expert, slice(bounds[expert], bounds[expert + 1])
 
 
 def gathered(x: Tensor, gather: Tensor | None) -> Tensor:
-    return x if gather is None else x.index_select(0, gather.clamp(0, len(x) - 1))
-
-
-def activate(preact: Tensor, problem: Problem, constants: Constants) -> Tensor:
-    """f(g, u) of a pre-activation (rows, 2N)."""
-    run = {"halves": problem["n"], "interleaved": 1, "blocks32": 32}[problem["layout"]]
-    gate, up = (part.flatten(1) for part in preact.unflatten(1, (-1, 2, run)).unbind(2))
-    if problem["activation"] == "swiglu":
-        return torch.nn.functional.silu(gate) * up
-    if problem["activation"] == "gelu_tanh_glu":
-        return torch.nn.functional.gelu(gate, approximate="tanh") * up
-    glu_alpha, linear_offset, low, high = constants
-    gate = gate.clamp(max=high)
-    return (up.clamp(low, high) + linear_offset) * gate * torch.sigmoid(glu_alpha * gate)
-
-
-def glu_reference(problem: Problem, args: Mapping[str, Any]) -> dict[str, Tensor]:
-    x, w = gathered(args["x"], args["gather"]), args["w"]
-    results = {"out": x.new_zeros((len(x), problem["n"]), dtype=torch.float32)}
-    if problem["preact"]:
-        results["preact"] = x.new_zeros((len(x), 2 * problem["n"]), dtype=torch.float32)
-    for expert, start, end in groups(args["offsets"], len(x)):
-        preact = exact_product(x[start:end], w[expert].T)
-        if args["alpha"] is not None:
-            preact *= args["alpha"][expert]
-        if args["bias"] is not None:
-            preact += args["bias"][expert]
-        results["out"][start:end] = activate(preact, problem, args["constants"])
-        if args["prob"] is not None:
-            results["out"][start:end] *= args["prob"][start:end, None]
-        if problem["preact"]:
-            results["preact"][start:end] = preact
-    return results
+    return x if gather is None else x.index_select(0, gather.clamp(0, x.shape[0] - 1))
 
 
 def exact_product(a: Tensor, b: Tensor) -> Tensor:
@@ -65,3 +35,78 @@ def exact_product(a: Tensor, b: Tensor) -> Tensor:
         return a.float() @ b.float()
     # Products of 16-bit values are exact in float32, so the tensor cores lose nothing here.
     return (torch.mm if a.dim() == 2 else torch.bmm)(a, b, out_dtype=torch.float32)
+
+
+def _paired(preact: Tensor, layout: str) -> Tensor:
+    """(rows, runs, gate or up, columns of a run)."""
+    run = {"halves": preact.shape[1] // 2, "interleaved": 1, "blocks32": 32}[layout]
+    return preact.unflatten(1, (-1, 2, run))
+
+
+def activate(preact: Tensor, activation: str, layout: str, constants: Constants) -> Tensor:
+    """f(g, u) of a pre-activation (rows, 2N)."""
+    gate, up = _paired(preact, layout).unbind(2)
+    if activation == "swiglu_clamped":
+        glu_alpha, linear_offset, low, high = constants
+        gate = gate.clamp(max=high)
+        return ((up.clamp(low, high) + linear_offset) * gate * torch.sigmoid(glu_alpha * gate)).flatten(1)
+    return (up * (silu(gate) if activation == "swiglu" else gelu(gate, approximate="tanh"))).flatten(1)
+
+
+def preact_gradient(
+    grad: Tensor, preact: Tensor, activation: str, layout: str, constants: Constants
+) -> Tensor:
+    """The backward of `activate`, written out because it also runs where autograd is off."""
+    gate, up = _paired(preact, layout).unbind(2)
+    grad = grad.reshape(gate.shape)
+    if activation == "swiglu_clamped":
+        glu_alpha, linear_offset, low, high = constants
+        scaled = glu_alpha * gate.clamp(max=high)
+        by_gate = torch.ops.aten.silu_backward(grad * (up.clamp(low, high) + linear_offset), scaled)
+        by_up = grad * gate.clamp(max=high) * torch.sigmoid(scaled)
+        both = by_gate.masked_fill(gate > high, 0), by_up.masked_fill((up < low) | (up > high), 0)
+    elif activation == "swiglu":
+        both = torch.ops.aten.silu_backward(grad * up, gate), grad * silu(gate)
+    else:
+        by_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
+        both = by_gate, grad * gelu(gate, approximate="tanh")
+    return torch.stack(both, 2).flatten(1)
+
+
+def finish(
+    kind: str, problem: Problem, args: Mapping[str, Any], product: Tensor, rows: slice, experts: Any
+) -> dict[str, Tensor]:
+    """The results for these rows, from their x·wᵀ. `experts` is their expert, or each one's."""
+    if args["alpha"] is not None:
+        product = product * args["alpha"][experts, None]
+    if args["bias"] is not None:
+        product = product + args["bias"][experts]
+
+    def weighted(values: Tensor) -> Tensor:
+        return values if args["prob"] is None else values * args["prob"][rows, None]
+
+    if kind not in ("glu", "dglu"):
+        return {"out": weighted(product)}
+    gate = (problem["activation"], problem["layout"], args["constants"])
+    if kind == "glu":
+        return {"out": weighted(activate(product, *gate)), "preact": product}
+    preact = args["preact"][rows].to(product.dtype)
+    results = {"out": preact_gradient(weighted(product), preact, *gate)}
+    if problem["act"] or problem["dprob"]:
+        value = activate(preact, *gate)
+        results |= {"act": weighted(value), "dprob": (product * value).sum(1)}
+    return results
+
+
+def reference(kind: str, problem: Problem, args: Mapping[str, Any]) -> dict[str, Tensor]:
+    results = {name: torch.zeros_like(args[name], dtype=torch.float32) for name in signature.results(problem)}
+    source = gathered(args["x"], args["gather"])
+    x, w = signature.as_product(kind, source, args["w"])
+    for expert, rows in groups(group_ends(args["offsets"], len(source))):
+        if kind == "wgrad":
+            results["out"][expert] = exact_product(x[:, rows], w[0, :, rows].T)
+            continue
+        values = finish(kind, problem, args, exact_product(x[rows], w[expert].T), rows, expert)
+        for name, result in results.items():
+            result[rows] = values[name]
+    return results

@@ -1,17 +1,19 @@
-"""The legal configs of the Hopper kernel."""
+"""The legal configs of each implementation."""
 
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
-from typing import Any
+from math import ceil
+from typing import Any, NamedTuple
 
 from tuner.kernels.grouped.hopper.tiling import BLOCK, MAX_EXPERTS, Tiling
-from tuner.spec.config import Config
+from tuner.kernels.grouped.signature import live_rows
+from tuner.spec.config import Config, grid
 from tuner.spec.device import Device
 from tuner.spec.problem import Problem
 
 _COMPILED_KNOBS = ("tile_m", "tile_n", "tile_k", "warpgroups", "pingpong", "cluster")
-_COMPILED_FIELDS = ("dtype", "activation", "layout", "w_major", "bias", "alpha", "prob", "gather", "preact")
+_RUN_TIME_FIELDS = ("experts", "k", "n", "rows", "ep", "aligned")
 
 _TILE_M = (16, 32, 64, 96, 128, 160, 192, 256)
 # (tile_n, warpgroups, pingpong)
@@ -19,46 +21,98 @@ _TEAMS = ((64, 1, False), (128, 2, False), (192, 3, False), (256, 2, False), (12
 _CLUSTERS = ((1, 1), (1, 2), (2, 1))
 
 
-def compile_params(config: Config, problem: Problem) -> dict[str, Any]:
+class Geometry(NamedTuple):
+    """A problem as the main loop sees it."""
+
+    groups: int
+    rows: int
+    """Of all groups together."""
+    depth: float
+    weight_rows: int
+
+
+def geometry(kind: str, problem: Problem, split: int = 1) -> Geometry:
+    k, n, rows = problem["k"], problem["n"], live_rows(problem)
+    if kind == "dense":
+        return Geometry(split, split * rows, k / split, n)
+    experts = problem["experts"]
+    if kind == "wgrad":
+        return Geometry(experts, experts * n, rows / experts + BLOCK / 2, k)
+    return Geometry(experts, rows, k, 2 * n if kind == "glu" else n)
+
+
+def _compiled_fields(kind: str, problem: Problem) -> dict[str, Any]:
+    return {"kind": kind, **{name: value for name, value in problem.items() if name not in _RUN_TIME_FIELDS}}
+
+
+def compile_params(kind: str, config: Config, problem: Problem) -> dict[str, Any]:
     """The fields of a config's `Tiling`. Its other knobs, like all sizes, are read at run time."""
-    return {
-        **{name: config[name] for name in _COMPILED_KNOBS},
-        **{name: problem[name] for name in _COMPILED_FIELDS},
-    }
+    knobs = {name: config[name] for name in _COMPILED_KNOBS}
+    return {**knobs, **_compiled_fields(kind, problem), "partial": config.get("split", 1) > 1}
 
 
 def _is_legal(t: Tiling) -> bool:
+    epilogue_registers = 64 if t.kind == "dglu" else 32
     return (
-        t.accumulators <= (192 if t.warpgroups == 2 else 96)
+        t.accumulators + epilogue_registers <= (224 if t.warpgroups == 2 else 128)
         and t.most_stages >= 3
+        and t.tile_m % t.row_step == 0
+        and t.tile_n // BLOCK % t.cluster[0] == 0
         and not (t.split_gates and t.blocks % 2)
         and not (t.gather and t.cluster[1] > 1)  # cp.async cannot multicast
-        and t.tile_n // BLOCK % t.cluster[0] == 0
+        # A deep tile saves a barrier's round trip, which only the smallest tiles notice.
+        and (t.tile_k == BLOCK or (t.tile_m + t.tile_n <= 224 and t.kind != "wgrad"))
     )
 
 
 @cache
-def _tilings(options: tuple[Any, ...]) -> list[Tiling]:
+def _tilings(**fields: Any) -> list[Tiling]:
     shapes = product(_TILE_M, _TEAMS, (64, 128), _CLUSTERS)
-    tilings = [Tiling(m, n, k, *team, cluster, *options) for m, (n, *team), k, cluster in shapes]
-    # A deep tile saves a barrier's round trip, which only the smallest tiles notice.
-    return [t for t in tilings if _is_legal(t) and (t.tile_k == 64 or t.tile_m + t.tile_n <= 224)]
+    tilings = (
+        Tiling(m, n, k, warpgroups, pingpong, cluster, **fields)
+        for m, (n, warpgroups, pingpong), k, cluster in shapes
+    )
+    return list(filter(_is_legal, tilings))
 
 
-def configs(problem: Problem, device: Device) -> Iterator[Config]:
+def _splits(t: Tiling, problem: Problem, device: Device) -> list[int]:
+    """Ways to cut a dense product's K, where it has too few tiles for the device."""
+    tiles = ceil(problem["rows"] / t.tile_m) * ceil(problem["n"] / t.tile_n)
+    return [1, *(s for s in (2, 4, 8) if tiles * s <= device.sm_count and problem["k"] >= 256 * s)]
+
+
+def hopper_configs(kind: str, problem: Problem, device: Device) -> Iterator[Config]:
     """The configs for a bucket, given as its upper edge, less the tiles that are hopeless for its groups."""
-    if device.arch != "sm_90a" or problem["experts"] > MAX_EXPERTS:
+    groups, rows, _, _ = geometry(kind, problem)
+    if device.arch != "sm_90a" or groups > MAX_EXPERTS or rows > 2**30:
         return
-    mean_rows = problem["rows"] / problem["experts"]
-    for t in _tilings(tuple(problem[name] for name in _COMPILED_FIELDS)):
+    mean_rows = rows / groups
+    # Segments are all of one height, but a router may give an expert many times the mean.
+    tallest = 2 * mean_rows if kind in ("wgrad", "dense") else 16 * mean_rows
+    for t in _tilings(**_compiled_fields(kind, problem)):
         height, width = t.tile_m * t.cluster[0], t.tile_n * t.cluster[1]
-        if height > max(32, 16 * mean_rows) or height < min(mean_rows, 128):
+        if not min(mean_rows, 128) <= height <= max(2 * t.row_step, tallest):
             continue
-        if height * width < min(mean_rows * 128, 192 * 128):
+        if height * width < 128 * min(mean_rows, 192):
             continue
         knobs = {"impl": "cute", **{name: getattr(t, name) for name in _COMPILED_KNOBS}}
-        for stages, band in product(
-            (t.most_stages, t.most_stages // 2) if t.most_stages >= 8 else (t.most_stages,),
-            (8, 2) if mean_rows > height else (8,),
+        for chosen in grid(
+            stages=(t.most_stages, t.most_stages // 2) if t.most_stages >= 8 else (t.most_stages,),
+            band=(8, 2) if mean_rows > height else (8,),
+            **({"split": _splits(t, problem, device)} if kind == "dense" else {}),
         ):
-            yield {**knobs, "stages": stages, "band": band}
+            yield knobs | chosen
+
+
+def portable_configs(kind: str, problem: Problem, device: Device) -> Iterator[Config]:
+    if device.is_cpu:
+        chunks = [4096] if kind == "wgrad" else [4096, 256, 32]
+        yield from grid(impl=["torch"], method=["loop"], upcast=[True, False], chunk=chunks)
+    if kind == "dense":
+        yield {"impl": "torch", "method": "mm"}
+        return
+    # Elsewhere PyTorch's grouped product reads the offsets on the host, or refuses so many groups.
+    native = device.arch == "sm_90a" and problem["dtype"] == "bf16" and problem["experts"] < 1024
+    if problem["aligned"] and (device.is_cpu or native):
+        yield {"impl": "torch", "method": "grouped"}
+    yield from grid(impl=["torch"], method=["padded"], block=[1024, 128] if kind == "wgrad" else [128, 32, 8])

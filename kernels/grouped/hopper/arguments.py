@@ -17,15 +17,23 @@ class Side(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    x: cute.Tensor  # (x rows, K)
-    offsets: cute.Tensor  # (E,)
-    out: cute.Tensor  # (rows, N)
-    preact: Any  # (rows, 2N) or None
+    """The kernel computes x·wᵀ, with x (rows, K) and w (groups or 1, weight rows, K), read by tensor maps."""
+
+    x: cute.Tensor
+    offsets: Any  # (groups,), or None for the dense case
+    out: cute.Tensor  # with `segmented`, the groups' matrices one below the other
+    preact: Any  # each of these three is a matrix or None
+    act: Any
+    dprob: Any  # (partial sums, rows)
     bias: Any  # each of these four is a Side or None
     alpha: Any
     prob: Any
     gather: Any
     constants: Any
+    groups: Int32
+    rows: Int32
+    columns: Int32
+    """N: for GLU, half of the weight rows."""
     stages: Int32
     band: Int32
     """Column tiles that the scheduler walks side by side; see `scheduler.locate`."""

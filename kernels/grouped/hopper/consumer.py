@@ -3,14 +3,13 @@
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, const_expr, cute
+from cutlass import Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from tuner.kernels.grouped.hopper import epilogue, operands, ptx, ring, tiling
 from tuner.kernels.grouped.hopper.arguments import ELEMENTS, Arguments
-from tuner.kernels.grouped.hopper.tiling import BLOCK, ROW_STEP, Tiling
-
-_TURN_BARRIERS = 8
+from tuner.kernels.grouped.hopper.ring import Tile
+from tuner.kernels.grouped.hopper.tiling import BLOCK, Tiling
 
 
 @cute.jit
@@ -28,17 +27,20 @@ def consume(t: Constexpr[Tiling], a: Arguments, group: Int32) -> None:
         if const_expr(t.pingpong):
             stage, phase = _take_turn(group)
         cute.arch.mbarrier_wait(ring.full(stage), phase)
-        tile = ring.read_note(stage)
+        tile = ring.read_note(t, stage, Int32(a.x.shape[1]))
         rows, unowned = tile.rows, tile.first_row
         if rows >= 0:
-            side = epilogue.load_side(t, a, tile, member)
+            first_row = tile.first_row + (tile.expert * a.rows if const_expr(t.segmented) else 0)
+            part = Tile(tile.expert, first_row, rows, tile.first_column + 32 * t.strips * member, tile.depth)
+            side = epilogue.load_side(t, a, part)
             stage, phase = _multiply_fitting(
-                t, a, accumulators, rows, group, stage, phase, ROW_STEP, t.tile_m
+                t, a, accumulators, tile, group, stage, phase, t.row_step, t.tile_m
             )
-            epilogue.store_tile(t, a, accumulators, tile, side, group, member)
+            epilogue.store(t, a, accumulators, part, side, group)
     if const_expr(t.pingpong):
         _pass_turn(group, stage, phase)
-    epilogue.zero_rows(t, a, unowned)
+    if const_expr(not t.segmented):
+        epilogue.zero_rows(t, a, unowned)
 
 
 @cute.jit
@@ -46,7 +48,7 @@ def _multiply_fitting(
     t: Constexpr[Tiling],
     a: Arguments,
     accumulators: cute.Tensor,
-    rows: Int32,
+    tile: Tile,
     group: Int32,
     stage: Int32,
     phase: Int32,
@@ -54,26 +56,41 @@ def _multiply_fitting(
     high: Constexpr[int],
 ) -> tuple[Int32, Int32]:
     """Branch to the main loop of the narrowest WGMMA, from `low` to `high`, that holds the tile's rows."""
-    middle = (low + high) // (2 * ROW_STEP) * ROW_STEP
+    middle = (low + high) // (2 * t.row_step) * t.row_step
     if const_expr(low == high):
-        stage, phase = _multiply(t, a, accumulators, group, stage, phase, low)
+        stage, phase = _multiply(t, a, accumulators, tile.depth, group, stage, phase, low)
     else:
-        if rows <= middle:
-            stage, phase = _multiply_fitting(t, a, accumulators, rows, group, stage, phase, low, middle)
+        if tile.rows <= middle:
+            stage, phase = _multiply_fitting(t, a, accumulators, tile, group, stage, phase, low, middle)
         else:
             stage, phase = _multiply_fitting(
-                t, a, accumulators, rows, group, stage, phase, middle + ROW_STEP, high
+                t, a, accumulators, tile, group, stage, phase, middle + t.row_step, high
             )
     return stage, phase
 
 
 def _instruction(t: Tiling, rows: int) -> Any:
-    major = OperandMajorMode.K if t.w_major == "k" else OperandMajorMode.MN
+    majors = [OperandMajorMode.K if k else OperandMajorMode.MN for k in (t.w_major == "k", t.kind != "wgrad")]
     source = warpgroup.OperandSource.SMEM
-    op = warpgroup.MmaF16BF16Op(
-        ELEMENTS[t.dtype], Float32, (BLOCK, rows, 16), source, major, OperandMajorMode.K
+    return cute.make_tiled_mma(
+        warpgroup.MmaF16BF16Op(ELEMENTS[t.dtype], Float32, (BLOCK, rows, 16), source, *majors)
     )
-    return cute.make_tiled_mma(op)
+
+
+@cute.jit
+def _clear_excess(t: Constexpr[Tiling], group: Int32, stage: Int32, depth_left: Int32) -> None:
+    """Zero what a segment's last stage holds of the next group. In both operands, as it may be NaN."""
+    if depth_left < BLOCK:
+        threads = 128 * t.team
+        thread = cute.arch.thread_idx()[0] - 128 - (128 * group if const_expr(t.team == 1) else 0)
+        for offset in cutlass.range(128 * depth_left + 16 * thread, 128 * BLOCK, 16 * threads, unroll=1):
+            for box in range_constexpr((t.tile_n + t.tile_m) // BLOCK):
+                ptx.store(
+                    "shared", operands.slab_address(t, stage) + box * (128 * BLOCK) + offset, [Int32(0)] * 4
+                )
+        cute.arch.fence_view_async_shared()
+        barrier = tiling.TEAM_BARRIERS + (group if const_expr(t.team == 1) else 0)
+        cute.arch.barrier(barrier_id=barrier, number_of_threads=threads)
 
 
 def _issue(
@@ -95,6 +112,7 @@ def _multiply(
     t: Constexpr[Tiling],
     a: Arguments,
     accumulators: cute.Tensor,
+    depth: Int32,
     group: Int32,
     stage: Int32,
     phase: Int32,
@@ -110,8 +128,10 @@ def _multiply(
     used = cute.make_layout(((2, 2, rows // 8), t.blocks, 1), stride=((1, 2, 4), t.tile_m // 2, 0))
     sums = cute.make_tensor(accumulators.iterator, used)
     previous = stage
-    for k in cutlass.range(0, a.x.shape[1], t.tile_k, unroll=1):
+    for k in cutlass.range(0, max(depth, 1), t.tile_k, unroll=1):
         cute.arch.mbarrier_wait(ring.full(stage), phase)
+        if const_expr(t.kind == "wgrad"):
+            _clear_excess(t, group, stage, depth - k)
         if const_expr(t.gather):
             # cp.async wrote through the generic proxy, and WGMMA reads through the asynchronous one.
             cute.arch.fence_view_async_shared()
@@ -138,10 +158,10 @@ def _pass_turn(group: Int32, stage: Int32, phase: Int32) -> None:
     """Give the tensor cores to the other warpgroup, with its place in the ring."""
     if (cute.arch.thread_idx()[0] & 127) == 0:
         ptx.store("shared", ring.shared(tiling.HANDOFFS + 8 * (1 - group)), [stage, phase])
-    cute.arch.barrier_arrive(barrier_id=_TURN_BARRIERS + 1 - group, number_of_threads=256)
+    cute.arch.barrier_arrive(barrier_id=tiling.TURN_BARRIERS + 1 - group, number_of_threads=256)
 
 
 def _take_turn(group: Int32) -> tuple[Int32, Int32]:
-    cute.arch.barrier(barrier_id=_TURN_BARRIERS + group, number_of_threads=256)
+    cute.arch.barrier(barrier_id=tiling.TURN_BARRIERS + group, number_of_threads=256)
     stage, phase = ptx.load("shared", ring.shared(tiling.HANDOFFS + 8 * group), 2)
     return cute.arch.make_warp_uniform(stage), cute.arch.make_warp_uniform(phase)

@@ -11,10 +11,10 @@ from tuner.kernels.grouped.hopper.arguments import ELEMENTS, Arguments, Side
 from tuner.kernels.grouped.hopper.tiling import Tiling
 
 
-def _registers(t: Tiling) -> tuple[int, int] | None:
+def _registers(t: Tiling) -> tuple[int, ...]:
     """Registers for a producer and a consumer thread, where equal shares would not hold the accumulators."""
     if t.accumulators + 48 <= 65536 // t.threads:
-        return None
+        return ()
     return (56, 224) if t.warpgroups == 2 else (56, 152)
 
 
@@ -37,14 +37,20 @@ def _grouped_gemm(
     cute.arch.sync_threads()
     registers = _registers(t)
     if warp < 4:
-        if const_expr(registers is not None):
+        if const_expr(bool(registers)):
             cute.arch.setmaxregister_decrease(registers[0])
         if warp < (4 if const_expr(t.gather) else 1):
             producer.produce(t, a, w_map, x_map, warp)
     else:
-        if const_expr(registers is not None):
+        if const_expr(bool(registers)):
             cute.arch.setmaxregister_increase(registers[1])
         consumer.consume(t, a, (warp >> 2) - 1)
+
+
+def _sizes(t: Tiling, x: cute.Tensor, w: cute.Tensor, out: cute.Tensor) -> list[Int32]:
+    """Groups, rows and columns."""
+    groups, rows = (out.shape[0] // x.shape[0], x.shape[0]) if t.segmented else (w.shape[0], out.shape[0])
+    return [Int32(size) for size in (groups, rows, w.shape[1] >> int(t.kind == "glu"))]
 
 
 def build(**params: Any) -> tuple[Any, list[Any]]:
@@ -55,7 +61,7 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
     def launch(
         x: cute.Tensor,
         w: cute.Tensor,
-        offsets: cute.Tensor,
+        offsets: Any,
         out: cute.Tensor,
         preact: Any,
         bias: Any,
@@ -63,15 +69,22 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         prob: Any,
         gather: Any,
         constants: Any,
+        act: Any,
+        dprob: Any,
         stages: Int32,
         band: Int32,
         box_rows: Int32,
         blocks: Int32,
         stream: Any,
     ) -> None:
-        sides = [None if const_expr(side is None) else Side(*side) for side in (bias, alpha, prob, gather)]
-        a = Arguments(x, offsets, out, preact, *sides, constants, stages, band, box_rows)
-        _grouped_gemm(t, a, operands.map_weights(t, w), operands.map_rows(x, box_rows)).launch(
+        sides = (bias, alpha, prob, gather)
+        bias, alpha, prob, gather = [None if const_expr(side is None) else Side(*side) for side in sides]
+        groups, rows, columns = _sizes(t, x, w, out)
+        a = Arguments(
+            x, offsets, out, preact, act, dprob, bias, alpha, prob, gather, constants,
+            groups, rows, columns, stages, band, box_rows,
+        )  # fmt: skip
+        _grouped_gemm(t, a, operands.map_weights(t, w), operands.map_rows(t, x, box_rows)).launch(
             grid=(blocks, 1, 1),
             block=(t.threads, 1, 1),
             cluster=(t.cluster_size, 1, 1) if const_expr(t.cluster_size > 1) else None,
@@ -80,20 +93,22 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
             stream=stream,
         )
 
-    def fake(rank: int, contiguous: int) -> Any:
+    def fake(rank: int, contiguous: int, element: Any = ELEMENTS[t.dtype]) -> Any:
         shape = tuple(cute.sym_int32() for _ in range(rank))
         stride = tuple(1 if mode == contiguous else cute.sym_int64() for mode in range(rank))
-        return make_fake_tensor(ELEMENTS[t.dtype], shape, stride, assumed_align=16)
+        return make_fake_tensor(element, shape, stride, assumed_align=16 if element.width == 16 else 4)
 
     side = (Int64(0), Int64(0), Int64(0), Int32(0))
     return launch, [
-        fake(2, 1),
+        fake(2, 0 if t.kind == "wgrad" else 1),
         fake(3, 2 if t.w_major == "k" else 1),
-        make_fake_tensor(Int32, (cute.sym_int32(),), (1,), assumed_align=4),
-        fake(2, 1),
-        fake(2, 1) if t.preact else None,
+        None if t.kind == "dense" else fake(1, 0, Int32),
+        fake(2, 1, Float32) if t.partial else fake(2, 1),
+        fake(2, 1) if t.preact or t.kind == "dglu" else None,
         *(side if given else None for given in (t.bias, t.alpha, t.prob, t.gather)),
         (Float32(0),) * 4 if t.activation == "swiglu_clamped" else None,
+        fake(2, 1) if t.act else None,
+        fake(2, 1, Float32) if t.dprob else None,
         *[Int32(0)] * 4,
         make_fake_stream(use_tvm_ffi_env_stream=True),
     ]

@@ -1,7 +1,7 @@
 """How x and the weights get from global memory into a slab, and how WGMMA sees them there.
 
-A thread's accumulators cover weight rows r and r + 8 of a block. With K contiguous, TMA lays each block out
-as 8 gates, 8 ups, 8 gates and so on, so that a thread holds both halves of its columns in any layout.
+A thread's accumulators cover weight rows r and r + 8 of a block. For GLU with K contiguous, TMA lays each
+block out as 8 gates, 8 ups, 8 gates and so on, so that in any layout a thread holds both of a column.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from tuner.kernels.grouped.hopper.tiling import BLOCK, MAX_STAGES, Tiling
 
 def _swizzle_span(t: Tiling) -> int:
     """Elements in a contiguous run of the weights in shared memory."""
-    return 32 if (t.w_major, t.layout) == ("n", "blocks32") else 64
+    return 32 if t.split_gates and t.layout == "blocks32" else 64
 
 
 def _encode(tensor: cute.Tensor, dimensions: list[tuple[Any, Any, Any]]) -> Any:
@@ -36,14 +36,18 @@ def _encode(tensor: cute.Tensor, dimensions: list[tuple[Any, Any, Any]]) -> Any:
     )
 
 
-def map_rows(x: cute.Tensor, box_rows: Int32) -> Any:
+def map_rows(t: Tiling, x: cute.Tensor, box_rows: Int32) -> Any:
+    if t.kind == "wgrad":
+        return _encode(x, [(x.shape[0], 1, BLOCK), (x.shape[1], x.stride[1], BLOCK)])
     return _encode(x, [(x.shape[1], 1, BLOCK), (x.shape[0], x.stride[0], box_rows)])
 
 
 def map_weights(t: Tiling, w: cute.Tensor) -> Any:
     """A map whose box is one block of a slab; `block_coordinates` addresses it."""
     n, k = w.shape[1] >> 1, w.shape[2]
-    if t.w_major == "k":
+    if t.kind != "glu":
+        inner = [(w.shape[mode], w.stride[mode], BLOCK) for mode in ((2, 1) if t.w_major == "k" else (1, 2))]
+    elif t.w_major == "k":
         row = w.stride[1]
         # In weight rows: to the next column, from gate to up, and to the next eight columns.
         column, half, eight = {"halves": (1, n, 8), "interleaved": (2, 1, 16), "blocks32": (1, 32, 8)}[
@@ -62,10 +66,12 @@ def map_weights(t: Tiling, w: cute.Tensor) -> Any:
 
 
 def block_coordinates(t: Tiling, a: Arguments, tile: Tile, block: Any, k: Int32) -> list[Any]:
-    width = BLOCK if t.split_gates else BLOCK // 2
+    width = BLOCK // 2 if t.kind == "glu" and not t.split_gates else BLOCK
     column = tile.first_column + width * (block >> 1 if t.split_gates else block)
     # TMA is slow to fill a box with zeros, so a block past the last column reads the last block again.
-    column = cutlass.min(column, (a.out.shape[1] - 1) & -width)
+    column = cutlass.min(column, (a.columns - 1) & -width)
+    if t.kind != "glu":
+        return [*((k, column) if t.w_major == "k" else (column, k)), 0 if t.segmented else tile.expert]
     if t.w_major == "k":
         return [k, 0, 0, column >> (2 if t.layout == "blocks32" else 3), tile.expert]
     return {
@@ -87,14 +93,18 @@ def _slabs(t: Tiling, offset: Any, span: int, shape: tuple[Any, Any], stride: tu
     return cute.make_tensor(swizzled, layout)
 
 
+def _operand(t: Tiling, offset: Any, rows: int, k_major: bool, span: int = BLOCK) -> cute.Tensor:
+    """(rows, K, slab). Where the rows are contiguous, they lie in boxes of `span` rows by 64 of K."""
+    if k_major:
+        return _slabs(t, offset, span, (rows, BLOCK), (BLOCK, 1))
+    return _slabs(t, offset, span, ((span, rows // span), BLOCK), ((1, span * BLOCK), span))
+
+
 def shared_weights(t: Tiling, member: Any) -> cute.Tensor:
-    """(weight rows, K, slab) for one warpgroup of a team."""
-    span, offset = _swizzle_span(t), member * (t.blocks * BLOCK * 128)
-    if t.w_major == "k":
-        return _slabs(t, offset, span, (t.blocks * BLOCK, BLOCK), (BLOCK, 1))
-    return _slabs(t, offset, span, ((span, t.blocks * BLOCK // span), BLOCK), ((1, span * BLOCK), span))
+    """The share of one warpgroup of a team."""
+    rows = t.blocks * BLOCK
+    return _operand(t, member * (rows * 128), rows, t.w_major == "k", _swizzle_span(t))
 
 
 def shared_rows(t: Tiling, rows: int) -> cute.Tensor:
-    """(rows, K, slab)."""
-    return _slabs(t, t.tile_n * 128, 64, (rows, BLOCK), (BLOCK, 1))
+    return _operand(t, t.tile_n * 128, rows, t.kind != "wgrad")

@@ -19,17 +19,18 @@ def produce(t: Constexpr[Tiling], a: Arguments, w_map: Any, x_map: Any, warp: In
     stage, phase = Int32(0), Int32(1)
     index = s.first
     while index < s.row_tiles * s.column_tiles:
-        tile, readers = scheduler.locate(t, a, s, index)
+        tile, group = scheduler.locate(t, a, s, index)
         # Weights that no other tile reads should not push x out of L2.
-        policy = Int64(select_(readers == 1, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL)))
+        policy = Int64(select_(group.row_tiles == 1, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL)))
         sources = _source_rows(t, a, tile) if const_expr(t.gather) else None
-        for k in cutlass.range(0, a.x.shape[1], t.tile_k, unroll=1):
+        # An empty segment takes one stage too, for its note.
+        for k in cutlass.range(0, max(tile.depth, 1), t.tile_k, unroll=1):
             cute.arch.mbarrier_wait(ring.empty(stage), phase)
             if warp == 0:
                 with cute.arch.elect_one():
                     if k == 0:
-                        ring.write_note(stage, tile)
-                    _load_boxes(t, a, w_map, x_map, tile, stage, k, policy)
+                        ring.write_note(t, stage, tile)
+                    _load_boxes(t, a, w_map, x_map, tile, stage, group.first_k + k, policy)
             if const_expr(t.gather):
                 _gather_rows(t, a, sources, tile.rows, stage, k)
             stage, phase = ring.advance(stage, phase, a.stages)
@@ -66,7 +67,9 @@ def _load_boxes(
         while row < rows:
             for slab in range_constexpr(t.slabs):
                 target = operands.slab_address(t, stage * t.slabs + slab) + (t.tile_n + row) * 128
-                at_row = [k + slab * BLOCK, tile.first_row + row]
+                at_row = [k + slab * BLOCK, tile.first_row + row][
+                    :: -1 if const_expr(t.kind == "wgrad") else 1
+                ]
                 ptx.tma_load(target, x_map, at_row, barrier, Int64(ptx.EVICT_NORMAL), x_sharers > 1)
             row += x_sharers * a.box_rows
 
@@ -75,7 +78,7 @@ def _load_boxes(
 def _source_rows(t: Constexpr[Tiling], a: Arguments, tile: Tile) -> list[Int32]:
     """The rows of x that this thread copies from: eight threads share a row, so a pass covers 16."""
     row = tile.first_row + (cute.arch.thread_idx()[0] >> 3)
-    places = [Int64(min(row + 16 * turn, a.out.shape[0] - 1)) for turn in range(t.tile_m // 16)]
+    places = [Int64(min(row + 16 * turn, a.rows - 1)) for turn in range(t.tile_m // 16)]
     # Of a 64-bit index this reads the low word.
     indices = [ptx.load("global", a.gather.address + place * a.gather.row_bytes, 1) for place in places]
     return [max(min(index, a.x.shape[0] - 1), 0) for index in indices]
@@ -104,10 +107,11 @@ def _gather_rows(
 @cute.jit
 def _finish(t: Constexpr[Tiling], a: Arguments, stage: Int32, phase: Int32) -> None:
     """Tell the consumers that the tiles have run out."""
-    end = Tile(Int32(0), scheduler.first_unowned_row(a), Int32(-1), Int32(0))
+    unowned = a.rows if const_expr(t.segmented) else scheduler.first_unowned_row(a)
+    end = Tile(Int32(0), unowned, Int32(-1), Int32(0), Int32(0))
     cute.arch.mbarrier_wait(ring.empty(stage), phase)
     if cute.arch.thread_idx()[0] == 0:
-        ring.write_note(stage, end)
+        ring.write_note(t, stage, end)
         cute.arch.mbarrier_arrive(ring.full(stage))
     if const_expr(t.gather):
         cute.arch.mbarrier_arrive(ring.full(stage))

@@ -86,3 +86,17 @@ def row_address(start: Int64, row: Int32, row_bytes: Int64) -> Int64:
         write_only_types=[Int64],
         read_only_args=[start, Int64(row), row_bytes],
     )
+
+
+def unpack(dtype: str, word: Int32) -> tuple[Float32, Float32]:
+    name = dtype.replace("fp", "f")
+    return inline_ptx(
+        "{ .reg .b16 low, high; mov.b32 { low, high }, {$r0}; "
+        f"cvt.f32.{name} {{$w0}}, low; cvt.f32.{name} {{$w1}}, high; }}",
+        write_only_types=[Float32, Float32],
+        read_only_args=[word],
+    )
+
+
+def prefetch(address: Int64) -> None:
+    inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])

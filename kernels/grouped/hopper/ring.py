@@ -17,6 +17,8 @@ class Tile(NamedTuple):
     rows: Int32
     """Negative when the tiles have run out; `first_row` is then the first row of no group."""
     first_column: Int32
+    depth: Int32
+    """How much of K is summed."""
 
 
 def shared(offset: Any) -> Int32:
@@ -37,13 +39,18 @@ def advance(stage: Int32, phase: Int32, stages: Int32) -> tuple[Int32, Int32]:
     return Int32(select_(wraps, 0, stage + 1)), phase ^ Int32(wraps)
 
 
-def write_note(stage: Int32, tile: Tile) -> None:
-    ptx.store("shared", shared(tiling.TILE_NOTES + 16 * stage), tile)
+def write_note(t: Tiling, stage: Int32, tile: Tile) -> None:
+    ptx.store("shared", shared(tiling.TILE_NOTES + 16 * stage), tile[:4])
+    if t.segmented:
+        ptx.store("shared", shared(tiling.TILE_DEPTHS + 4 * stage), [tile.depth])
 
 
-def read_note(stage: Int32) -> Tile:
+def read_note(t: Tiling, stage: Int32, depth: Int32) -> Tile:
+    """`depth` is all of K."""
     expert, first_row, rows, first_column = ptx.load("shared", shared(tiling.TILE_NOTES + 16 * stage), 4)
-    return Tile(expert, first_row, cute.arch.make_warp_uniform(rows), first_column)
+    if t.segmented:
+        depth = cute.arch.make_warp_uniform(ptx.load("shared", shared(tiling.TILE_DEPTHS + 4 * stage), 1))
+    return Tile(expert, first_row, cute.arch.make_warp_uniform(rows), first_column, depth)
 
 
 @cute.jit

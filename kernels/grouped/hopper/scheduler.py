@@ -10,7 +10,8 @@ from cutlass import Constexpr, Int32, Uint32, const_expr, cute, range_constexpr,
 from tuner.kernels.grouped.hopper import ptx, tiling
 from tuner.kernels.grouped.hopper.arguments import Arguments
 from tuner.kernels.grouped.hopper.ring import Tile, shared
-from tuner.kernels.grouped.hopper.tiling import ROW_STEP, Tiling
+from tuner.kernels.grouped.hopper.tiling import Tiling
+from tuner.kernels.warp import running_sum
 
 
 class Schedule(NamedTuple):
@@ -24,20 +25,23 @@ class Schedule(NamedTuple):
     step: Int32
 
 
+class Group(NamedTuple):
+    number: Int32
+    first_tile: Int32
+    row_tiles: Int32
+    first_row: Int32
+    rows: Int32
+    first_k: Int32
+    depth: Int32
+
+
 def _divide(a: Any, b: Any) -> Int32:
-    """Unsigned division, which is much cheaper than Python's."""
+    """Of numbers that are not negative, which spares the correction that Python's rounding needs."""
     return Int32(Uint32(a) // Uint32(b))
 
 
 def _ceil_divide(a: Any, b: Any) -> Int32:
     return _divide(a + b - 1, b)
-
-
-def _running_sum(value: Int32) -> Int32:
-    for distance in (1, 2, 4, 8, 16):
-        earlier = cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
-        value += Int32(select_(cute.arch.lane_idx() >= distance, earlier, 0))
-    return value
 
 
 def _first_lane_above(ends: Int32, index: Int32) -> Int32:
@@ -49,17 +53,17 @@ def _load_offset(a: Arguments, expert: Int32) -> Int32:
     """Expert -1 ends at row 0, and those past the last end with it."""
     end = Int32(0)
     if expert >= 0:
-        end = a.offsets[min(expert, a.offsets.shape[0] - 1)]
+        end = a.offsets[min(expert, a.groups - 1)]
     return end
 
 
 @cute.jit
-def _clamp(a: Arguments, offset: Int32) -> Int32:
-    return max(min(offset, a.out.shape[0]), 0)
+def _clamp(offset: Int32, limit: Int32) -> Int32:
+    return max(min(offset, limit), 0)
 
 
 def first_unowned_row(a: Arguments) -> Int32:
-    return _clamp(a, _load_offset(a, a.offsets.shape[0]))
+    return _clamp(_load_offset(a, a.groups), a.rows)
 
 
 def _load_chunk(a: Arguments, chunk: Int32) -> list[Int32]:
@@ -71,14 +75,14 @@ def _load_chunk(a: Arguments, chunk: Int32) -> list[Int32]:
 @cute.jit
 def _group(t: Constexpr[Tiling], a: Arguments, offsets: Any) -> tuple[Int32, Int32, Int32]:
     """The first row, the rows and the row tiles between two offsets."""
-    start = _clamp(a, offsets[0])
-    rows = max(_clamp(a, offsets[1]) - start, 0)
+    start = _clamp(offsets[0], a.rows)
+    rows = max(_clamp(offsets[1], a.rows) - start, 0)
     return start, rows, _ceil_divide(rows, t.tile_m * t.cluster[0])
 
 
 def load_groups(t: Tiling, a: Arguments, warp: Int32) -> list[list[Int32]]:
     """Every warp takes a few of the chunks, so that all loads are in flight at once."""
-    return [_load_chunk(a, warp + first) for first in range(0, 32, t.threads // 32)]
+    return [_load_chunk(a, warp + first) for first in range(0, 0 if t.segmented else 32, t.threads // 32)]
 
 
 @cute.jit
@@ -92,9 +96,12 @@ def count_tiles(t: Constexpr[Tiling], a: Arguments, warp: Int32, loaded: Any) ->
 
 @cute.jit
 def plan(t: Constexpr[Tiling], a: Arguments) -> Schedule:
-    chunk_ends = _running_sum(ptx.load("shared", shared(tiling.CHUNK_TILES + 4 * cute.arch.lane_idx()), 1))
-    row_tiles = cute.arch.shuffle_sync(chunk_ends, 31)
-    column_tiles = _ceil_divide(a.out.shape[1], t.tile_n // 2 * t.cluster[1])
+    if const_expr(t.segmented):
+        chunk_ends, row_tiles = Int32(0), a.groups * _ceil_divide(a.rows, t.tile_m * t.cluster[0])
+    else:
+        chunk_ends = running_sum(ptx.load("shared", shared(tiling.CHUNK_TILES + 4 * cute.arch.lane_idx()), 1))
+        row_tiles = cute.arch.shuffle_sync(chunk_ends, 31)
+    column_tiles = _ceil_divide(a.columns, t.tile_columns * t.cluster[1])
     tiles = row_tiles * column_tiles
     first = _divide(cute.arch.block_idx()[0], t.cluster_size)
     step = _divide(cute.arch.grid_dim()[0], t.cluster_size)
@@ -118,16 +125,37 @@ def _walk(index: Int32, row_tiles: Int32, column_tiles: Int32, band: Int32) -> t
 
 
 @cute.jit
-def locate(t: Constexpr[Tiling], a: Arguments, s: Schedule, index: Int32) -> tuple[Tile, Int32]:
-    """This block's part of a tile, and the number of row tiles that read the same weights."""
-    row = _divide(index, s.column_tiles)
-    column = index - row * s.column_tiles
+def _find_rows(t: Constexpr[Tiling], a: Arguments, s: Schedule, row: Int32) -> Group:
     chunk = _first_lane_above(s.chunk_ends, row)
     start, size, count = _group(t, a, _load_chunk(a, chunk))
     before = Int32(select_(chunk > 0, cute.arch.shuffle_sync(s.chunk_ends, chunk - 1), 0))
-    ends = before + _running_sum(count)
+    ends = before + running_sum(count)
     lane = _first_lane_above(ends, row)
-    first, start, size, count = [cute.arch.shuffle_sync(v, lane) for v in (ends - count, start, size, count)]
+    first, count, start, size = [cute.arch.shuffle_sync(v, lane) for v in (ends - count, count, start, size)]
+    return Group(
+        min(32 * chunk + lane, a.groups - 1), first, count, start, size, Int32(0), Int32(a.x.shape[1])
+    )
+
+
+@cute.jit
+def _find_segment(t: Constexpr[Tiling], a: Arguments, s: Schedule, row: Int32) -> Group:
+    count, k = _ceil_divide(a.rows, t.tile_m * t.cluster[0]), Int32(a.x.shape[1])
+    number = _divide(row, count)
+    if const_expr(t.kind == "wgrad"):
+        start, end = [_clamp(_load_offset(a, number - back), k) for back in (1, 0)]
+    else:
+        length = _ceil_divide(k, a.groups * t.tile_k) * t.tile_k
+        start, end = number * length, min((number + 1) * length, k)
+    return Group(number, number * count, count, Int32(0), a.rows, start, max(end - start, 0))
+
+
+@cute.jit
+def locate(t: Constexpr[Tiling], a: Arguments, s: Schedule, index: Int32) -> tuple[Tile, Group]:
+    """This block's part of a tile, and the tile's group."""
+    row = _divide(index, s.column_tiles)
+    column = index - row * s.column_tiles
+    group = _find_segment(t, a, s, row) if const_expr(t.segmented) else _find_rows(t, a, s, row)
+    first, count, size = group.first_tile, group.row_tiles, group.rows
     row -= first
     if count > 1:
         row, column = _walk(index - first * s.column_tiles, count, s.column_tiles, a.band)
@@ -141,11 +169,10 @@ def locate(t: Constexpr[Tiling], a: Arguments, s: Schedule, index: Int32) -> tup
     skipped, rows = Int32(0), size
     if pieces > 1:
         # Cut the group into near-equal pieces: a short last one would load its weights for little work.
-        steps = _ceil_divide(size, ROW_STEP)
+        steps = _ceil_divide(size, t.row_step)
         each = _divide(steps, pieces)
         longer = steps - each * pieces
-        skipped = max(ROW_STEP * (piece * each + min(piece, longer)), 0)
-        rows = ROW_STEP * (each + Int32(piece < longer))
+        skipped = max(t.row_step * (piece * each + min(piece, longer)), 0)
+        rows = t.row_step * (each + Int32(piece < longer))
     rows = max(min(rows, size - skipped, t.tile_m), 0)
-    expert = min(32 * chunk + lane, a.offsets.shape[0] - 1)
-    return Tile(expert, start + skipped, rows, column * (t.tile_n // 2)), count
+    return Tile(group.number, group.first_row + skipped, rows, column * t.tile_columns, group.depth), group

@@ -5,8 +5,6 @@ from functools import cached_property
 
 BLOCK = 64
 """Weight rows in one WGMMA, and elements of K in one 128-byte swizzled row."""
-ROW_STEP = 16
-"""A tile's rows are rounded up to this, to choose its WGMMA."""
 MAX_EXPERTS = 32 * 32
 MAX_STAGES = 16
 _SMEM_BYTES = 227 * 1024
@@ -15,9 +13,15 @@ _SMEM_BYTES = 227 * 1024
 FULL_BARRIERS = 0
 EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES
 TILE_NOTES = EMPTY_BARRIERS + 8 * MAX_STAGES
-CHUNK_TILES = TILE_NOTES + 16 * MAX_STAGES
+TILE_DEPTHS = TILE_NOTES + 16 * MAX_STAGES
+CHUNK_TILES = TILE_DEPTHS + 4 * MAX_STAGES
 HANDOFFS = CHUNK_TILES + 4 * 32
 ROW_SCALES = HANDOFFS + 16
+
+# Named barriers: the first of each kind, which has one for each consumer warpgroup.
+BUFFER_BARRIERS = 1
+TEAM_BARRIERS = 4
+TURN_BARRIERS = 8
 
 
 @dataclass(frozen=True)
@@ -25,22 +29,39 @@ class Tiling:
     tile_m: int
     """The most rows of x in a tile."""
     tile_n: int
-    """Weight rows in a tile: half are gates, so it yields tile_n / 2 columns."""
+    """Weight rows in a tile. For GLU half are gates, so it yields tile_n / 2 columns."""
     tile_k: int
     warpgroups: int
     """Consumer warpgroups. They split a tile's weight rows, or with `pingpong` take whole tiles in turn."""
     pingpong: bool
     cluster: tuple[int, int]
     """Blocks along the rows, which share weights, and along the columns, which share rows."""
+    kind: str
+    """One of the keys of `signature.SHAPES`."""
     dtype: str
-    activation: str
-    layout: str
-    w_major: str
-    bias: bool
-    alpha: bool
-    prob: bool
-    gather: bool
-    preact: bool
+    w_major: str = "n"
+    activation: str = "swiglu"
+    layout: str = "halves"
+    bias: bool = False
+    alpha: bool = False
+    prob: bool = False
+    gather: bool = False
+    preact: bool = False
+    """This and the next two are further outputs."""
+    act: bool = False
+    dprob: bool = False
+    partial: bool = False
+    """Whether K is split, and the output is each segment's sum in float32."""
+
+    @property
+    def segmented(self) -> bool:
+        """Whether the groups cut K, and each gives a whole matrix. Otherwise they cut the rows of x."""
+        return self.kind in ("wgrad", "dense")
+
+    @property
+    def row_step(self) -> int:
+        """A tile's rows are rounded up to this, to choose its WGMMA. Transposed, they come in boxes of 64."""
+        return BLOCK if self.kind == "wgrad" else 16
 
     @cached_property
     def team(self) -> int:
@@ -52,10 +73,19 @@ class Tiling:
         """WGMMAs that one warpgroup issues for each step of K."""
         return self.tile_n // BLOCK // self.team
 
+    @cached_property
+    def strips(self) -> int:
+        """Runs of 32 output columns that one warpgroup computes."""
+        return self.blocks if self.kind == "glu" else 2 * self.blocks
+
+    @property
+    def tile_columns(self) -> int:
+        return 32 * self.strips * self.team
+
     @property
     def split_gates(self) -> bool:
         """Whether gates and ups arrive in alternate blocks: TMA cannot interleave a contiguous dimension."""
-        return self.w_major == "n" and self.layout != "interleaved"
+        return self.kind == "glu" and self.w_major == "n" and self.layout != "interleaved"
 
     @property
     def threads(self) -> int:
@@ -78,7 +108,12 @@ class Tiling:
     @property
     def buffer_rows(self) -> int:
         """Rows that pass through a warpgroup's epilogue buffer at a time."""
-        return min(self.tile_m, (64 if self.preact else 128) // self.blocks)
+        return min(self.tile_m, (64 if self.preact else 128) // self.strips)
+
+    @property
+    def pass_rows(self) -> int:
+        """Rows of the buffer that a warpgroup covers with 16 bytes to a thread."""
+        return 32 // self.strips
 
     @property
     def slabs(self) -> int:
@@ -92,7 +127,7 @@ class Tiling:
     @property
     def plane_pitch(self) -> int:
         """Bytes from row to row of the epilogue's buffer. The 16 spare ones spread rows over the banks."""
-        return self.blocks * BLOCK + 16
+        return 64 * self.strips + 16
 
     @property
     def buffer_bytes(self) -> int:

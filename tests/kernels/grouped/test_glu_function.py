@@ -1,44 +1,14 @@
-"""`tuner.ops.grouped_gemm_glu` as users call it, against a float64 oracle that shares no code with it."""
+"""`tuner.ops.grouped_gemm_glu` as users call it."""
 
 import pytest
 import torch
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu
 
-from tuner.kernels.grouped.glu import GROUPED_GEMM_GLU as OP
+from tests.kernels.grouped.oracle import assert_rows_match, operands, products, swiglu
+from tuner.kernels.grouped.operators import GROUPED_GEMM_GLU as OP
 from tuner.ops import grouped_gemm_glu
 from tuner.runtime.devices import describe
 from tuner.spec.errors import InputError
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def where(request):
-    torch.manual_seed(0)
-    return request.param
-
-
-def operands(where, sizes=(3, 0, 40, 21), k=64, n=32, spare=0, dtype=torch.bfloat16):
-    x = torch.randn(sum(sizes) + spare, k, device=where, dtype=dtype)
-    w = torch.randn(len(sizes), 2 * n, k, device=where, dtype=dtype) / k**0.5
-    return x, w, torch.tensor(sizes, device=where).cumsum(0).int()
-
-
-def products(x, w, offsets):
-    result = x.new_zeros((len(x), w.shape[1]), dtype=torch.float64)
-    ends = offsets.tolist()
-    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        result[start:end] = x[start:end].double() @ w[expert].double().T
-    return result
-
-
-def swiglu(x, w, offsets):
-    gate, up = products(x, w, offsets).chunk(2, dim=1)
-    return silu(gate) * up
-
-
-def assert_rows_match(actual, expected):
-    assert actual.shape == expected.shape
-    error = (actual.double() - expected).norm(dim=1)
-    assert (error <= 2 * torch.finfo(actual.dtype).eps * expected.norm(dim=1) + 1e-5).all()
 
 
 @pytest.mark.parametrize(
@@ -179,7 +149,7 @@ def test_compiles_whole_and_once_for_all_sizes(where):
             x, w, offsets = operands(where, sizes)
             args = (x, w, offsets, torch.rand(len(x), device=where))
             torch.testing.assert_close(compiled(*args), layer(*args), rtol=0, atol=0)
-    options = (None, None, None, None, "swiglu", "halves", True, [1.0, 1.0, -1.0, 1.0], None)
+    options = (*[None] * 5, "swiglu", "halves", "out,preact", 1, None, [1.0, 1.0, -1.0, 1.0])
     torch.library.opcheck(torch.ops.tuner.grouped_gemm_glu, (x, w, offsets, *options))
 
 
@@ -195,7 +165,7 @@ def test_compiles_whole_and_once_for_all_sizes(where):
         (lambda x, w, o: {"w": w[..., :8]}, r"must be \(E, 2N, K=64\)"),
         (lambda x, w, o: {"w": w[:, :7]}, "needs an even number"),
         (lambda x, w, o: {"w": w.half()}, "w is torch.float16"),
-        (lambda x, w, o: {"w": w.to("meta")}, "w is on meta, but x is on cpu"),
+        (lambda x, w, o: {"w": w.to("meta")}, "w is on meta, but the first argument is on cpu"),
         (lambda x, w, o: {"offsets": o.tolist()}, "offsets is a list"),
         (lambda x, w, o: {"offsets": o.long()}, "convert it to torch.int32"),
         (lambda x, w, o: {"offsets": o[:3]}, r"must be \(E=4\)"),
@@ -203,7 +173,7 @@ def test_compiles_whole_and_once_for_all_sizes(where):
         (lambda x, w, o: {"alpha": 2.0}, "alpha is a float"),
         (lambda x, w, o: {"bias": torch.ones(4, 32)}, "2N=64"),
         (lambda x, w, o: {"out": x}, "out has shape"),
-        (lambda x, w, o: {"x": x[:0], "gather": o}, "x has none"),
+        (lambda x, w, o: {"x": x[:0], "gather": o}, "x, which has none"),
         (lambda x, w, o: {"activation": "geglu"}, "gelu_tanh_glu.*swiglu_clamped"),
         (lambda x, w, o: {"activation": "relu"}, "one of swiglu, "),
         (lambda x, w, o: {"layout": "blocks32", "w": w[:, :16]}, "multiple of 32"),
@@ -216,15 +186,6 @@ def test_misfits_are_named_even_after_a_good_call(change, message):
     grouped_gemm_glu(x, w, offsets)
     with pytest.raises(InputError, match=message):
         grouped_gemm_glu(**{"x": x, "w": w, "offsets": offsets, **change(x, w, offsets)})
-
-
-def test_a_gradient_is_refused_not_dropped():
-    x, w, offsets = operands("cpu")
-    w.requires_grad_()
-    with torch.no_grad():
-        assert grouped_gemm_glu(x, w, offsets).shape == (64, 32)
-    with pytest.raises(NotImplementedError, match="no backward"):
-        grouped_gemm_glu(x, w, offsets)
 
 
 @pytest.mark.gpu

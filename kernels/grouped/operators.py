@@ -1,0 +1,134 @@
+"""The declarations of the grouped GEMM family: one main loop, and five kinds of product."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tuner.kernels.grouped import cost, signature, space
+from tuner.spec.config import Config
+from tuner.spec.device import Device
+from tuner.spec.errors import InputError
+from tuner.spec.operator import Case, CuteKernel, Launch, Operator, Tensors
+from tuner.spec.problem import Bucket, Field, Problem
+
+_EXPERTS = Field("experts", maximum=2**16)
+_SIZES = (
+    Field("k", maximum=2**24),
+    Field("n", maximum=2**24),
+    Field("rows", minimum=0, maximum=2**30, bucketed=True),
+    Field("dtype", str, "bf16", ("bf16", "fp16")),
+)
+_GATE = (
+    Field("activation", str, "swiglu", ("swiglu", "swiglu_clamped", "gelu_tanh_glu")),
+    Field("layout", str, "halves", ("halves", "interleaved", "blocks32")),
+)
+
+
+def _options(w_major: str, *flags: str) -> tuple[Field, ...]:
+    return (Field("w_major", str, w_major, ("k", "n")), *(Field(flag, bool, False) for flag in flags))
+
+
+class Product(Operator):
+    sources = (
+        "tuner.kernels.warp",
+        *(f"tuner.kernels.grouped.{name}" for name in ("hopper", "portable", "reference", "signature")),
+    )
+    space_tested = True
+
+    def __init__(self, kind: str, fields: tuple[Field, ...], typical: Mapping[str, int]) -> None:
+        """`typical` is the default workload's shape on a GPU, without its rows."""
+        self.kind, self.name, self._typical = kind, signature.NAMES[kind], typical
+        self.fields = (*fields, Field("aligned", bool, True))
+        if kind != "dense":
+            self.fields += (Field("ep", default=1, maximum=2**16),)
+            self.timed_scenarios, self.checked_scenarios = ("skewed", "even"), ("ragged",)
+
+    def problem(self, shape: Mapping[str, object]) -> Problem:
+        if shape.get("activation") == "geglu":
+            raise InputError(
+                "activation 'geglu' has two readings: use 'gelu_tanh_glu' for u·gelu(g), or 'swiglu_clamped' "
+                "for the clamped form of gpt-oss, which cuDNN calls geglu"
+            )
+        return super().problem(shape)
+
+    def normalize(self, problem: dict[str, Any]) -> None:
+        if problem.get("layout") == "blocks32" and problem["n"] % 32:
+            raise InputError(f"layout 'blocks32' needs n to be a multiple of 32, but n is {problem['n']}")
+        if problem["k"] % 8 or problem["n"] % 8:
+            problem["aligned"] = False
+
+    def configs(self, bucket: Bucket, device: Device) -> Iterator[Config]:
+        yield from space.hopper_configs(self.kind, bucket.upper, device)
+        yield from space.portable_configs(self.kind, bucket.upper, device)
+
+    def cost(self, config: Config, problem: Problem, device: Device) -> float:
+        estimate = cost.hopper_us if config["impl"] == "cute" else cost.portable_us
+        return estimate(self.kind, config, problem, device)
+
+    def workload(self, device: Device) -> list[dict[str, int]]:
+        if device.is_cpu:
+            small = {
+                name: size for name, size in (("experts", 8), ("k", 256), ("n", 128)) if name in self._typical
+            }
+            return [{**small, "rows": rows} for rows in (2, 32, 512)]
+        top_k = 8 if "experts" in self._typical else 1
+        return [{**self._typical, "rows": top_k * tokens} for tokens in (1, 16, 256, 2048, 16384)]
+
+    def case(self, problem: Problem, scenario: str, tensors: Tensors) -> Case:
+        from tuner.kernels.grouped.inputs import group_sizes, make_case
+
+        experts, rows = problem.get("experts", 1), signature.live_rows(problem)
+        sizes = group_sizes(experts, rows, scenario, tensors.generator("routing"))
+        return make_case(self.kind, problem, sizes, tensors)
+
+    def reference(self, problem: Problem, args: Mapping[str, Any]) -> Mapping[str, Any]:
+        from tuner.kernels.grouped.reference import reference
+
+        return reference(self.kind, problem, args)
+
+    def tolerance(self, problem: Problem, output: str) -> float | None:
+        # `dprob` is float32, but sums products that were rounded to 16 bits.
+        return {"bf16": 2**-6, "fp16": 2**-9}[problem["dtype"]] if output == "dprob" else None
+
+    def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel | None:
+        if config["impl"] != "cute":
+            return None
+        params = space.compile_params(self.kind, config, problem)
+        return CuteKernel.of("tuner.kernels.grouped.hopper.kernel:build", **params)
+
+    def bind(self, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
+        from tuner.kernels.grouped import portable
+        from tuner.kernels.grouped.hopper import launch
+        from tuner.kernels.grouped.hopper.tiling import Tiling
+
+        if config["impl"] != "cute":
+            return portable.bind(self.kind, config, problem)
+        return launch.bind(
+            Tiling(**space.compile_params(self.kind, config, problem)), config, problem, device, compiled
+        )
+
+    def baseline(self, problem: Problem, device: Device) -> Launch | None:
+        from tuner.kernels.grouped import portable
+
+        return portable.stock(self.kind, problem)
+
+
+# The typical shapes are those of Qwen3-30B-A3B.
+GROUPED_GEMM_GLU = Product(
+    "glu",
+    (_EXPERTS, *_SIZES, *_GATE, *_options("k", "bias", "alpha", "prob", "gather", "preact")),
+    {"experts": 128, "k": 2048, "n": 768},
+)
+GROUPED_GEMM = Product(
+    "plain",
+    (_EXPERTS, *_SIZES, *_options("k", "bias", "alpha", "prob", "gather")),
+    {"experts": 128, "k": 768, "n": 2048},
+)
+GROUPED_GEMM_DGLU = Product(
+    "dglu",
+    (_EXPERTS, *_SIZES, *_GATE, *_options("n", "alpha", "prob", "gather", "dprob", "act")),
+    {"experts": 128, "k": 2048, "n": 768},
+)
+GROUPED_GEMM_WGRAD = Product("wgrad", (_EXPERTS, *_SIZES), {"experts": 128, "k": 2048, "n": 1536})
+GEMM = Product("dense", (*_SIZES, *_options("n")), {"k": 4096, "n": 2048})

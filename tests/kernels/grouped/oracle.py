@@ -1,0 +1,29 @@
+"""Operands, and their results in float64 by code that shares nothing with the operators."""
+
+import torch
+from torch.nn.functional import silu
+
+
+def operands(where, sizes=(3, 0, 40, 21), k=64, n=32, spare=0, dtype=torch.bfloat16):
+    x = torch.randn(sum(sizes) + spare, k, device=where, dtype=dtype)
+    w = torch.randn(len(sizes), 2 * n, k, device=where, dtype=dtype) / k**0.5
+    return x, w, torch.tensor(sizes, device=where).cumsum(0).int()
+
+
+def products(x, w, offsets):
+    result = x.new_zeros((len(x), w.shape[1]), dtype=torch.float64)
+    ends = offsets.tolist()
+    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        result[start:end] = x[start:end].double() @ w[expert].double().T
+    return result
+
+
+def swiglu(x, w, offsets):
+    gate, up = products(x, w, offsets).chunk(2, dim=1)
+    return silu(gate) * up
+
+
+def assert_rows_match(actual, expected):
+    assert actual.shape == expected.shape
+    error = (actual.double() - expected).norm(dim=1)
+    assert (error <= 2 * torch.finfo(actual.dtype).eps * expected.norm(dim=1) + 1e-5).all()

@@ -1,0 +1,108 @@
+"""Every config of every operator computes the reference: a seeded sample of options, sizes and configs."""
+
+import random
+
+import pytest
+import torch
+
+from tuner.kernels.grouped.signature import NAMES
+from tuner.measure.tensors import SeededTensors
+from tuner.measure.verify import Verifier
+from tuner.runtime.devices import describe
+from tuner.runtime.kernel_cache import build, compile_kernel
+from tuner.spec import registry
+from tuner.spec.device import H100
+
+ARRANGEMENTS = [(layout, major) for layout in ("halves", "interleaved", "blocks32") for major in "kn"]
+
+
+def samples(**counts):
+    return pytest.mark.parametrize(
+        ("kind", "seed"), [(kind, i) for kind in counts for i in range(counts[kind])]
+    )
+
+
+def draw(kind, seed, device, impl, scale):
+    """An operator, a problem with a random mix of options, and one of its configs."""
+    rng, op = random.Random(f"{kind}{seed}"), registry.get(NAMES[kind])
+    layout, major = ARRANGEMENTS[seed % len(ARRANGEMENTS)]
+    experts = 1 if kind == "dense" else rng.choice([1, 5, 33, 130][: 4 if scale > 1 else 2])
+    shape = {
+        "experts": experts,
+        "k": rng.choice([8, 111, 200, 128 * scale, 328 * scale]),
+        "n": rng.choice([32, 96, 160 * scale] if layout == "blocks32" else [8, 111, 168, 120 * scale]),
+        "rows": experts * rng.choice([1, 9, 70, 170 * scale]),
+        "dtype": rng.choice(["bf16", "fp16"]),
+        "activation": rng.choice(["swiglu", "swiglu_clamped", "gelu_tanh_glu"]),
+        "layout": layout,
+        "w_major": major,
+        **{
+            option: rng.random() < 0.4
+            for option in ("bias", "alpha", "prob", "gather", "preact", "act", "dprob")
+        },
+    }
+    problem = op.problem({field.name: shape[field.name] for field in op.fields if field.name in shape})
+    return op, problem, rng.choice([c for c in op.configs(op.bucket(problem), device) if c["impl"] == impl])
+
+
+def check(op, problem, config, where):
+    launch = build(op, config, problem, describe(torch.device(where)))
+    for scenario in ("skewed", "ragged")[: 1 + len(op.checked_scenarios)]:
+        case = op.case(problem, scenario, SeededTensors(where))
+        Verifier(op, problem, case).check(case.call(launch), repeats=2)
+    runs = []
+    for _ in range(2):
+        case.call(launch)()
+        runs.append([case.args[name].clone() for name in case.outputs])
+    assert all(map(torch.equal, *runs))
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@samples(glu=18, plain=8, dglu=18, wgrad=12, dense=6)
+def test_portable_configs_match_the_reference(kind, seed, where):
+    check(*draw(kind, seed, describe(torch.device(where)), "torch", scale=1), where)
+
+
+@pytest.mark.gpu
+@samples(glu=60, plain=14, dglu=24, wgrad=16, dense=12)
+def test_hopper_configs_match_the_reference(kind, seed, hopper):
+    check(*draw(kind, seed, hopper, "cute", scale=4), "cuda:0")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("split", [2, 4, 8])
+def test_split_k_matches_the_reference(split, hopper):
+    op = registry.get("gemm")
+    problem = op.problem({"rows": 27, "k": 2120, "n": 200})
+    configs = [config for config in op.configs(op.bucket(problem), hopper) if config.get("split") == split]
+    check(op, problem, random.Random(split).choice(configs), "cuda:0")
+
+
+@samples(glu=6, plain=1, dglu=1, wgrad=1, dense=1)
+def test_hopper_configs_compile_without_a_gpu(kind, seed):
+    op, problem, config = draw(kind, seed, H100, "cute", scale=4)
+    binary = compile_kernel(op, op.kernel(config, problem, H100), H100.arch).read_bytes()
+    assert binary.startswith(b"\x7fELF")
+    assert b"_grouped_gemm" in binary
+
+
+@pytest.mark.parametrize("kind", ["glu", "plain", "dglu", "wgrad"])
+def test_on_hopper_the_heuristic_runs_the_cute_kernel(kind):
+    op = registry.get(NAMES[kind])
+    for shape in op.workload(H100):
+        best = op.ranked(op.bucket(op.problem(shape)), H100)[0]
+        assert best["impl"] == "cute"
+        assert op.cost(best, op.problem({**shape, "rows": 0}), H100) > 0
+
+
+def test_expert_parallelism_is_tuned_for_the_live_rows():
+    op, shape = registry.get("grouped_gemm_glu"), {"experts": 16, "k": 64, "n": 64}
+    shared, alone = op.problem({**shape, "rows": 1024, "ep": 8}), op.problem({**shape, "rows": 128})
+    assert op.case(shared, "skewed", SeededTensors("cpu")).args["offsets"][-1] == 128
+    assert op.ranked(op.bucket(shared), H100)[0] == op.ranked(op.bucket(alone), H100)[0]
+
+
+@pytest.mark.parametrize("rows", [1, 100, 20000])
+def test_the_dense_heuristic_is_cublas(rows):
+    op = registry.get("gemm")
+    assert op.ranked(op.bucket(op.problem({"rows": rows, "k": 4096, "n": 4096})), H100)[0]["method"] == "mm"
