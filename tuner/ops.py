@@ -7,6 +7,7 @@ from tuner.kernels.grouped.functions import (
     grouped_gemm_glu,
     grouped_gemm_wgrad,
 )
+from tuner.kernels.moe.layer import moe_experts
 from tuner.kernels.rows.functions import (
     elementwise,
     fused_add_rmsnorm,
@@ -32,6 +33,7 @@ __all__ = [
     "grouped_gemm_glu",
     "grouped_gemm_wgrad",
     "layernorm",
+    "moe_experts",
     "rmsnorm",
     "rmsnorm_quant",
     "rope",

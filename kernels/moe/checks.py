@@ -29,7 +29,7 @@ def _check(
     sizes: dict[str, Any] = {}
 
     def fit(name: str, tensor: Any, labels: tuple[str, ...], *dtypes: torch.dtype) -> None:
-        expect(name, tensor, labels, sizes, dtypes, "x", x)
+        expect(name, tensor, labels, dtypes, sizes, x)
 
     fit("x", x, ("tokens", "H"), torch.bfloat16, torch.float16)
     fit("gate_up", gate_up, ("E", "2N", "H"), x.dtype)
