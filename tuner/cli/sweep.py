@@ -27,6 +27,15 @@ def sweep(
     op: Op = None,
     shapes: Shapes = None,
     workload: Workload = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="CONFIG", help="A model's config.json, folder or hub id.")
+    ] = None,
+    tp: Annotated[int | None, typer.Option(help="Ranks that split the width of the model's experts.")] = None,
+    ep: Annotated[int | None, typer.Option(help="Ranks that share out the model's experts.")] = None,
+    train: Annotated[bool, typer.Option("--train", help="Tune the model's backward pass too.")] = False,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The most tokens in one pass of the model.", show_default="32768")
+    ] = None,
     misses: Annotated[
         bool, typer.Option("--misses", help="Tune the shapes that dispatch has noted.")
     ] = False,
@@ -51,6 +60,11 @@ def sweep(
             op,
             shapes or (),
             workload=workload,
+            model=model,
+            tp=tp,
+            ep=ep,
+            train=train,
+            max_tokens=max_tokens,
             misses=misses,
             stale=stale,
             trials=trials,

@@ -20,6 +20,7 @@ from tuner.search.workload import (
     asked_targets,
     default_targets,
     load_operator,
+    model_targets,
     named_operator,
     timeable,
 )
@@ -71,6 +72,11 @@ def sweep(
     shapes: Shape | Iterable[Shape] = (),
     *,
     workload: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | None = None,
+    tp: int | None = None,
+    ep: int | None = None,
+    train: bool = False,
+    max_tokens: int | None = None,
     misses: bool = False,
     stale: bool = False,
     trials: int | None = None,
@@ -92,9 +98,10 @@ def sweep(
     options = _options(sampler, trials, budget, timeout, seed, stale)
     operator = None if op is None else load_operator(op)
     asked = asked_targets(operator, shapes, workload)
+    asked += model_targets(operator, model, tp=tp, ep=ep, train=train, max_tokens=max_tokens)
     if not (operator or asked or misses or stale):
         raise InputError(
-            f"give --op, --workload, --misses or --stale. Operators: {', '.join(registry.names())}"
+            f"give --op, --model, --workload, --misses or --stale. Operators: {', '.join(registry.names())}"
         )
     if misses and stale:
         raise InputError("--misses and --stale choose different buckets: run one after the other")
@@ -108,15 +115,15 @@ def sweep(
 
             backend = stack.enter_context(Cluster(ray, device))
         jobs: list[Job] = []
-        for model in dict.fromkeys(backend.devices):
+        for kind in dict.fromkeys(backend.devices):
             if stale:
-                targets = _stale(store, operator, asked, model)
+                targets = _stale(store, operator, asked, kind)
             elif operator and not (asked or misses):
-                targets = default_targets(operator, model)
+                targets = default_targets(operator, kind)
             else:
-                targets = [*asked, *_recorded(missed, operator, model).values()]
-            jobs += _jobs(store, targets, model)
-        if elsewhere := {key.gpu for key, _ in missed} - {model.name for model in backend.devices}:
+                targets = [*asked, *_recorded(missed, operator, kind).values()]
+            jobs += _jobs(store, targets, kind)
+        if elsewhere := {key.gpu for key, _ in missed} - {kind.name for kind in backend.devices}:
             _log.warning("there are also misses for %a: sweep there too", sorted(elsewhere))
         startup_seconds = time.monotonic() - start
         progress(Plan(backend.devices, len(jobs)))

@@ -1,0 +1,138 @@
+"""`tuner sweep --model` reads a config as transformers builds it, and leaves no miss."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+import tuner
+from tests.small_models import MODELS, small_model
+from tuner.integrations.models import model_problems, read_layer
+from tuner.kernels.moe.shapes import Layer
+from tuner.runtime import misses
+from tuner.spec.errors import InputError
+from tuner.spec.settings import cache_dir
+
+QWEN = {"num_experts": 128, "num_experts_per_tok": 8, "hidden_size": 2048, "moe_intermediate_size": 768}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(config, encoding="utf-8"):
+        path = tmp_path / "config.json"
+        path.write_text(config if isinstance(config, str) else json.dumps(config), encoding)
+        return path
+
+    return save
+
+
+def missed_buckets():
+    misses.flush()
+    return {(miss.key.op, miss.key.bucket) for miss in misses.noted(cache_dir())}
+
+
+def run_experts(module, token_counts, train):
+    for tokens in token_counts:
+        x = torch.randn(tokens, 128, dtype=torch.bfloat16, requires_grad=True)
+        weights, index = torch.randn(tokens, 8).topk(module.config.num_experts_per_tok)
+        with torch.no_grad():
+            module(x, index, weights)
+        if train:
+            module(x, index, weights).sum().backward()
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize(("ep", "train"), [(1, False), (4, True)])
+def test_the_problems_are_exactly_those_that_the_model_poses(model_type, ep, train, tmp_path):
+    model = small_model(model_type)
+    model.config.num_experts_per_tok = 3
+    model.config.save_pretrained(tmp_path)
+    module = model.model.layers[0].mlp.experts
+    for parameter in module.parameters():
+        parameter.data = parameter.data[: 8 // ep]
+    run_experts(module, range(1, 12), train)
+    planned = model_problems(tmp_path, ep=ep, train=train, max_tokens=11)
+    assert missed_buckets() == {(op.name, op.bucket(problem)) for op, problem in planned}
+
+
+def test_after_a_sweep_the_model_notes_no_miss(command, tmp_path):
+    model = small_model("gpt_oss")
+    model.config.save_pretrained(tmp_path)
+    flags = ("--train", "--max-tokens", 2, "--trials", 1, "--device", "cpu", "--json")
+    assert len(command("sweep", "--model", tmp_path, *flags).json()["results"]) > 10
+    tuner.refresh()
+    for ids in (torch.tensor([[1]]), torch.tensor([[1, 2]])):
+        model(ids).logits.sum().backward()
+    model.generate(torch.tensor([[1, 2]]), max_new_tokens=2)
+    assert not missed_buckets()
+    model(torch.tensor([[1, 2, 3]]))
+    assert missed_buckets()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "expected"),
+    [
+        ("mixtral", Layer(8, 2, 4096, 14336)),
+        ("qwen3_next", Layer(512, 10, 2048, 512)),
+        ("deepseek_v3", Layer(256, 8, 7168, 2048)),
+        ("qwen3_vl_moe", Layer(60, 4, 2048, 1408)),
+        ("ernie4_5_moe", Layer(64, 6, 2560, 1536)),
+        ("gpt_oss", Layer(128, 4, 2880, 2880, "bf16", "swiglu_clamped", "interleaved", True, True)),
+    ],
+)
+def test_configs_as_transformers_saves_them(model_type, expected, tmp_path):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    assert read_layer(tmp_path) == read_layer(tmp_path / "config.json") == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_ranks_split_the_experts_and_their_width(saved, encoding):
+    path = saved({"torch_dtype": "float16", "text_config": QWEN | {"num_experts": [128, 128]}}, encoding)
+    assert read_layer(path, tp=2, ep=8) == Layer(16, 8, 2048, 384, "fp16", ep=8)
+
+
+def test_a_hub_id_is_read_without_torch_or_transformers(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--some--model", "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "snapshots" / commit / "config.json").write_text(json.dumps(QWEN))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    program = (
+        "import sys; from tuner.integrations.models import model_problems as read; "
+        "print(len(read('some/model', max_tokens=4)), {'torch', 'transformers'} & set(sys.modules)); "
+        "read('some/other')"
+    )
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ran.stdout == "12 set()\n"
+    assert "no file or folder some/other, and the hub gave no config" in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words"),
+    [
+        ("{,", {}, "is not JSON"),
+        ("[]", {}, "no JSON object"),
+        ({"hidden_size": 8}, {}, "give a mixture-of-experts model"),
+        (QWEN | {"hidden_size": None}, {}, "no hidden_size"),
+        (QWEN | {"num_experts": [8, 16]}, {}, "num_experts=.* is not allowed"),
+        (QWEN | {"hidden_act": "relu2"}, {}, "its activation is 'relu2'"),
+        (QWEN, {"ep": 3}, "128 experts do not split"),
+        (QWEN, {"tp": 5}, "width of 768 does not split"),
+        (QWEN, {"tp": 0}, "tp=0 is not allowed"),
+        (QWEN, {"op": "rmsnorm"}, "does not run rmsnorm"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(saved, config, options, words):
+    with pytest.raises(InputError, match=words):
+        tuner.sweep(model=saved(config), **options)
+
+
+def test_the_model_flags_need_a_model_that_exists(command, tmp_path):
+    assert "add --model" in command("sweep", "--op", "rmsnorm", "--ep", 2).err
+    ran = command("sweep", "--model", tmp_path)
+    assert (ran.code, "cannot read" in ran.err) == (2, True)

@@ -1,0 +1,148 @@
+"""Models give with `experts_implementation="tuner"` what they give with "eager"."""
+
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers.integrations.moe import use_experts_implementation
+
+from tests.small_models import MODELS, small_model
+from tuner.integrations.transformers import experts_forward, register
+from tuner.spec.errors import InputError
+
+on_each_device = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+
+
+def token_ids(where):
+    return torch.randint(64, (2, 24), generator=torch.Generator().manual_seed(0)).to(where)
+
+
+def step(model, autocast=False):
+    ids = token_ids(model.device)
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
+        result = model(ids, labels=ids)
+    result.loss.backward()
+    return {"logits": result.logits, **{name: value.grad for name, value in model.named_parameters()}}
+
+
+def assert_near(ours, expected):
+    for name, value in expected.items():
+        assert ours[name].dtype == value.dtype, name
+        assert (ours[name].float() - value.float()).norm() <= 0.03 * value.float().norm(), name
+
+
+@on_each_device
+@pytest.mark.parametrize("model_type", MODELS)
+def test_logits_and_gradients_are_those_of_eager(model_type, where):
+    ours, eager = (step(small_model(model_type, name, where)) for name in ("tuner", "eager"))
+    assert_near(ours, eager)
+    assert not torch.equal(ours["logits"], eager["logits"])
+
+
+@on_each_device
+def test_float32_weights_train_under_autocast_and_checkpointing(where):
+    ours, eager = (small_model("gpt_oss", name, where, torch.float32) for name in ("tuner", "eager"))
+    ours.gradient_checkpointing_enable()
+    assert_near(step(ours, autocast=True), step(eager, autocast=True))
+
+
+@on_each_device
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_a_model_compiles_as_one_graph(model_type, where):
+    torch.compiler.reset()
+    model, ids = small_model(model_type, where=where), token_ids(where)
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        assert_near({"logits": compiled(ids).logits}, {"logits": model(ids).logits})
+
+
+def experts_of(folder, name, **changes):
+    sizes = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4)
+    sizes |= {
+        "hidden_size": 64,
+        "intermediate_size": 32,
+        "moe_intermediate_size": 32,
+        "moe_latent_size": None,
+    }
+    gate = {"hidden_act": "silu", "mlp_hidden_act": "relu2", "swiglu_limit": 5.0, "swiglu_alpha": 1.4}
+    config = SimpleNamespace(**sizes | gate | changes, _experts_implementation="eager")
+    kind = getattr(import_module(f"transformers.models.{folder}.modeling_{folder}"), name) if folder else name
+    module = kind(config).bfloat16()
+    torch.manual_seed(0)
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=0.7)  # Large enough to reach the clamps.
+    return module
+
+
+def arguments():
+    weights, index = torch.randn(20, 4).softmax(1).topk(2)
+    return torch.randn(20, 64).bfloat16(), index, weights.bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "changes"),
+    [
+        ("gpt_oss", "GptOssExperts", {}),
+        ("openai_privacy_filter", "OpenAIPrivacyFilterExperts", {}),
+        ("deepseek_v4", "DeepseekV4Experts", {}),
+        ("minimax_m3_vl", "MiniMaxM3VLExperts", {}),
+        ("hy_v4", "HYV4Experts", {}),
+        ("lfm2_moe", "Lfm2MoeExperts", {}),
+        ("gemma4", "Gemma4TextExperts", {"hidden_activation": "gelu_pytorch_tanh"}),
+    ],
+)
+def test_each_kind_of_gate_is_recognised(folder, name, changes):
+    module, args = experts_of(folder, name, **changes), arguments()
+    assert_near({"out": experts_forward(module, *args)}, {"out": module(*args)})
+
+
+def own_experts(gate, **flags):
+    @use_experts_implementation(**flags)
+    class OwnExperts(torch.nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.gate_up_proj = torch.nn.Parameter(torch.empty(4, 64, 64))
+            self.down_proj = torch.nn.Parameter(torch.empty(4, 64, 32))
+            self.gain = 1.0
+
+        _apply_gate = gate
+
+    return experts_of(None, OwnExperts)
+
+
+def interleaved_swiglu(module, both):
+    return torch.nn.functional.silu(both[:, ::2]) * both[:, 1::2]
+
+
+def test_a_gate_is_known_by_what_it_computes():
+    register()
+    module, args = own_experts(interleaved_swiglu, is_concatenated=False), arguments()
+    results = []
+    for module.config._experts_implementation in ("tuner", "batched_mm"):
+        results.append({"out": module(*args)})
+    assert_near(*results)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (
+            lambda: experts_of("nemotron_h", "NemotronHExperts"),
+            "NemotronHExperts, as its experts have no gate",
+        ),
+        (lambda: experts_of("mixtral", "MixtralExperts", hidden_act="gelu"), "MixtralExperts, as its gate"),
+        (
+            lambda: experts_of("mixtral", "MixtralExperts").float(),
+            "MixtralExperts, as its weights are torch.float32",
+        ),
+        (lambda: own_experts(interleaved_swiglu), "OwnExperts, as its gate .* 'halves'"),
+        (
+            lambda: own_experts(lambda m, both: m.gain * interleaved_swiglu(m, both), is_concatenated=False),
+            "OwnExperts, as its gate",
+        ),
+    ],
+)
+def test_a_module_that_cannot_be_served_exactly_is_refused_by_name(make, words):
+    with pytest.raises(InputError, match=words):
+        experts_forward(make(), *arguments())
