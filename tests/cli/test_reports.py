@@ -54,6 +54,13 @@ def test_an_installed_package_adds_its_operator_by_an_entry_point(tmp_path, monk
     assert command("lookup", "--op", "plugged", "--shape", "rows=1", "--json").json()["source"] == "heuristic"
 
 
+def test_an_operator_in_the_current_folder_can_be_named(tmp_path, monkeypatch, command):
+    (tmp_path / "beside.py").write_text("from tests.support.scale import SCALE")
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    monkeypatch.chdir(tmp_path)
+    assert command("ops", "--op", "beside:SCALE", "--json").json()[0]["name"] == "scale"
+
+
 def test_show_filters_winners_trials_and_misses(store, command):
     promote(store, winner(2, gpu="H100"), winner(4, rows=99, gpu="H100", code=OLD), winner(8, gpu="A100"))
     store.add_trials(key(gpu="H100"), [trial(2), trial(4, error="boom\nmore")])

@@ -1,5 +1,7 @@
 """Finds operators by name."""
 
+import os
+import sys
 from functools import cache
 from pkgutil import resolve_name
 
@@ -72,6 +74,8 @@ def load(reference: str | Operator) -> Operator:
         if find(reference) or reference not in installed():
             return get(reference)
         reference = installed()[reference]
+    elif _is_here(reference) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # As `python -m tuner` has it, so that a file here can be named.
     try:
         op = resolve_name(reference)
     except (ImportError, AttributeError, ValueError) as error:
@@ -79,3 +83,8 @@ def load(reference: str | Operator) -> Operator:
     if not isinstance(op, Operator):
         raise InputError(f"{reference} is a {type(op).__name__}: name an instance of tuner.Operator")
     return register(op)
+
+
+def _is_here(reference: str) -> bool:
+    top = reference.partition(":")[0].partition(".")[0]
+    return os.path.isdir(top) or os.path.isfile(f"{top}.py")
