@@ -113,7 +113,8 @@ def grouped_gemm_dglu(
     options = (activation, layout, names, ep, None if config is None else _config_text(config))
     results = call("dglu", (dy, w, offsets, preact, None, alpha, prob, gather), None, options, constants)
     if return_dbias:
-        results.insert(1 + bool(return_dprob), group_sums(results[0], offsets, ep))
+        place = 2 if return_dprob else 1
+        results = [*results[:place], group_sums(results[0], offsets, ep), *results[place:]]
     return tuple(results) if len(results) > 1 else results[0]
 
 

@@ -104,7 +104,7 @@ def own_experts(gate, **flags):
             super().__init__()
             self.gate_up_proj = torch.nn.Parameter(torch.empty(4, 64, 64))
             self.down_proj = torch.nn.Parameter(torch.empty(4, 64, 32))
-            self.gain = 1.0
+            self.num_experts, self.gain = 4, 1.0
 
         _apply_gate = gate
 
