@@ -6,7 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+import tuner
 from tests.kernels.rows.definitions import REDUCTIONS
+from tuner import ops
+from tuner.kernels.rows import portable
 from tuner.measure.tensors import SeededTensors
 from tuner.measure.verify import Verifier
 from tuner.runtime.devices import describe
@@ -88,3 +91,21 @@ def test_the_code_for_older_gpus_is_right(shape):
     verify(
         AsForAmpere(op.name, op.variant), problem, op.ranked(op.bucket(problem), ampere)[:1], "cuda", device
     )
+
+
+def test_a_call_follows_a_sweep_after_a_refresh(monkeypatch):
+    """A signature that is already known must not hold on to the launch that it first got."""
+    x, bound = torch.randn(8, 48), []
+    bind = portable.reduction
+
+    def spy(variant, config):
+        launch = bind(variant, config)
+        return lambda *args: (bound.append(config), launch(*args))
+
+    ops.softmax(x)
+    monkeypatch.setattr(portable, "reduction", spy)
+    assert tuner.sweep("softmax", "rows=8,cols=48,dtype=fp32", device="cpu", trials=2).ok
+    tuner.refresh()
+    torch.testing.assert_close(ops.softmax(x), torch.softmax(x, -1))
+    choice = tuner.lookup("softmax", rows=8, cols=48, dtype="fp32", arch="cpu")
+    assert (choice.source, bound) == ("tuned", [choice.config])
