@@ -23,13 +23,17 @@ class Shape:
         """The shape as `tuner.sweep` and `tuner.lookup` take it."""
         return {"experts": self.experts, "k": self.hidden, "n": self.width, "rows": self.tokens * self.top_k}
 
-    def group_sizes(self) -> "torch.Tensor":
+    def routing(self) -> "torch.return_types.topk":
+        """Each token's largest logits, and their experts."""
         import torch
 
         generator = torch.Generator().manual_seed(0)
         bias = self.skew * torch.randn(self.experts, generator=generator)
         logits = torch.randn(self.tokens, self.experts, generator=generator) + bias
-        return torch.bincount(logits.topk(self.top_k).indices.flatten(), minlength=self.experts)
+        return logits.topk(self.top_k)
+
+    def group_sizes(self) -> "torch.Tensor":
+        return self.routing().indices.flatten().bincount(minlength=self.experts)
 
 
 TWENTY = [
