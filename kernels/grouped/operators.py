@@ -88,8 +88,11 @@ class Product(Operator):
         return reference(self.kind, problem, args)
 
     def tolerance(self, problem: Problem, output: str) -> float | None:
-        # `dprob` is float32, but sums products that were rounded to 16 bits.
-        return {"bf16": 2**-6, "fp16": 2**-9}[problem["dtype"]] if output == "dprob" else None
+        if output != "dprob":
+            return None
+        # It is float32, but sums products that were rounded to 16 bits. The scale that its error is held
+        # against is that of all rows, and when they are few they may all have cancelled to nearly nothing.
+        return {"bf16": 2**-6, "fp16": 2**-9}[problem["dtype"]] * max(1, 8 / signature.live_rows(problem))
 
     def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel | None:
         if config["impl"] != "cute":
