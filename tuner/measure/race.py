@@ -45,8 +45,10 @@ def race(
         close = [one for one in alive if leads[leader, one][0] <= max(margin, leads[leader, one][1])]
         winner = next((one for one in defenders if one in close), leader)
         unbeatable = all(sum(leads[one, winner]) < margin for one in close)
-        late = time.monotonic() > end and len(rounds[winner]) > _BATCH_ROUNDS
-        if unbeatable or late or len(rounds[winner]) >= _MAX_ROUNDS:
+        late = time.monotonic() > end or len(rounds[winner]) >= _MAX_ROUNDS
+        # One batch says too little of the noise to unseat anyone on it.
+        seasoned = len(rounds[winner]) > _BATCH_ROUNDS
+        if (unbeatable and winner in defenders[:1]) or (seasoned and (unbeatable or late)):
             return winner, samples
         alive = [one for one in alive if one in close or one in defenders]
         _extend(samples, play(alive, _BATCH_ROUNDS))

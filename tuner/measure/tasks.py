@@ -88,7 +88,7 @@ def final(subject: Subject, configs: Sequence[Config], defenders: Sequence[int],
         return {one: [samples[one, at] for at in range(len(points))] for one in alive}
 
     work = verifiers[0].case.work
-    margin, warm_s = 0.03 if rig.device.is_cpu else 0.01, _warm_s(rig, work)
+    margin, warm_s = 0.03 if rig.device.is_cpu else 0.004, _warm_s(rig, work)
     longest_s = _HOT_FINAL_S if warm_s else _FINAL_S
     winner, samples = _undisturbed(
         rig, lambda: race.race(play, len(configs), defenders, margin, warm_s, longest_s)
