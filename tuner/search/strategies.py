@@ -19,12 +19,18 @@ from tuner.search.surrogate import Posterior, Surrogate, normal_scores
 
 PARAMETER = "config"
 _OPENING = 4
+"""Results needed before a model has its say."""
 _OPTIMISM = 2.5
 """How many deviations better than predicted a config is hoped to be."""
 _COMPILED_BONUS = 0.3
-_TRUST = 0.5
-_FEWEST = 14
-_WORTHWHILE = 0.01
+"""The head start, as a score, of a config that needs no compiling."""
+
+# The stopping rule. A unit of score is worth a small share of the time on a plateau and a large one on
+# rugged ground, where a better config is likelier to hide: each 0.1% of it buys one trial of patience.
+_FEWEST_TRIALS = 16
+_PROGRESS, _WORTHWHILE = 0.02, 0.01
+_PATIENCE_PER_SCALE = 1000
+_MOST_PATIENCE, _MOST_PATIENCE_WITH_COSTS = 64, 16
 
 
 def new_study(sampler: BaseSampler) -> optuna.Study:
@@ -151,11 +157,20 @@ class ModelSampler(RandomSampler):
         return int((self._hopes() - _COMPILED_BONUS * self.compiled).argmin())
 
     def converged(self) -> bool:
-        if not self._informed or len(self.times) < _FEWEST:
-            return False
+        """True once the best time has stood for a while and the model hopes for next to nothing more."""
         times = np.array(list(self.times.values()))
-        best = times.min()
-        return bool(times[-8:].min() > best or times[:-8].min() < best * 1.01)
+        working = np.isfinite(times)
+        if working.sum() < _FEWEST_TRIALS:
+            return False
+        logs, scores = np.log(times[working]), normal_scores(times)[working]
+        # How much time one unit of score stands for among the better half.
+        scale = (np.median(logs) - logs.min()) / max(np.median(scores) - scores.min(), 0.1)
+        stood = len(times) - 1 - np.argmax(times <= times.min() * (1 + _PROGRESS))
+        patience = _MOST_PATIENCE if self.advice.costs is None else _MOST_PATIENCE_WITH_COSTS
+        if stood < min(patience, scale * _PATIENCE_PER_SCALE):
+            return False
+        hope = self._hopes().min()
+        return bool(scale * (self._belief().mean[list(self.times)].min() - hope) < _WORTHWHILE)
 
     def started(self, position: int) -> None:
         super().started(position)
@@ -170,20 +185,23 @@ class ModelSampler(RandomSampler):
     def _informed(self) -> bool:
         return len(self.times) >= _OPENING and min(self.times.values()) < math.inf
 
-    def _hopes(self) -> np.ndarray:
+    def _belief(self) -> Posterior:
         if not self._posterior:
             self._posterior = _fit(self._surrogate, self.times)
             for position in self.pending:
                 self._posterior.expect(position)
-        hopes = self._posterior.mean - _OPTIMISM * np.sqrt(self._posterior.variance)
-        return np.where(self.open, hopes, np.inf)
+        return self._posterior
+
+    def _hopes(self) -> np.ndarray:
+        belief = self._belief()
+        return np.where(self.open, belief.mean - _OPTIMISM * np.sqrt(belief.variance), np.inf)
 
     @cached_property
     def _surrogate(self) -> Surrogate:
         features, costs = self.space.features, self.advice.costs
         modelled = [] if costs is None else [normal_scores(costs)]
-        learnt = [_fit(Surrogate(features, modelled, _TRUST), times).mean for times in self.advice.related]
-        return Surrogate(features, [*modelled, *learnt], _TRUST)
+        learnt = [_fit(Surrogate(features, modelled), times).mean for times in self.advice.related]
+        return Surrogate(features, [*modelled, *learnt])
 
 
 def _fit(surrogate: Surrogate, times: Mapping[int, float]) -> Posterior:

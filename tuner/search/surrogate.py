@@ -6,9 +6,10 @@ from statistics import NormalDist
 import numpy as np
 
 # Log-normal priors, as (median, deviation of the logarithm). Scores have unit variance.
-_RELEVANCE, _AMPLITUDE, _NOISE = (0.5, 0.7), (1.0, 1.0), (0.05, 1.0)
-_TREND_VARIANCE = 0.2
-_HINT_VARIANCE = 0.1
+_RELEVANCE, _AMPLITUDE, _NOISE = (0.6, 0.7), (1.0, 0.5), (0.05, 1.0)
+_TREND_VARIANCE = 0.1
+# The weight of the hints, before the trials correct it.
+_TRUST, _TRUST_VARIANCE = 0.8, 0.05
 _MOST_POINTS = 192
 _QUANTILES = np.linspace(-5, 5, 201)
 _PROBABILITIES = np.array([NormalDist().cdf(z) for z in _QUANTILES])
@@ -38,11 +39,11 @@ class Surrogate:
     A hint is another opinion on every config, as scores. The trend learns how far each is to be trusted.
     """
 
-    def __init__(self, features: np.ndarray, hints: Sequence[np.ndarray] = (), trust: float = 0.5) -> None:
-        self.prior = trust * np.mean(hints, axis=0) if hints else np.zeros(len(features))
+    def __init__(self, features: np.ndarray, hints: Sequence[np.ndarray] = ()) -> None:
+        self._prior = _TRUST * np.mean(hints, axis=0) if hints else np.zeros(len(features))
         self._inputs = np.column_stack([features, *(hint / 5 for hint in hints)])
         self._trends = np.column_stack(
-            [features * _TREND_VARIANCE**0.5, *(hint * _HINT_VARIANCE**0.5 for hint in hints)]
+            [features * _TREND_VARIANCE**0.5, *(hint * _TRUST_VARIANCE**0.5 for hint in hints)]
         )
         priors = np.array([*[_RELEVANCE] * self._inputs.shape[1], _AMPLITUDE, _NOISE])
         self._centres, self._spreads = np.log(priors[:, 0]), priors[:, 1]
@@ -57,8 +58,8 @@ class Surrogate:
             ranks = np.r_[:half, np.linspace(half, len(times) - 1, half).astype(int)]
             kept = np.argsort(times)[ranks]
             positions, scores = positions[kept], scores[kept]
-        prior = self.prior - self.prior[positions].mean()
-        trends = self._trends - self._trends[positions].mean(axis=0) * CENTRE
+        prior = self._prior - self._prior[positions].mean()
+        trends = self._trends - self._trends[positions].mean(axis=0)
         residuals = scores - prior[positions]
         if len(times) > 1.1 * self._tuned_on:
             self._tune(self._inputs[positions], trends[positions], residuals)
@@ -90,9 +91,6 @@ class Surrogate:
             steps = np.minimum(steps * np.where(gradient * last < 0, 0.5, 1.2), 1)
             self._logs += steps * np.sign(gradient)
             last = gradient
-
-
-CENTRE = 0.0
 
 
 class Posterior:
