@@ -1,7 +1,7 @@
 """Configs as rows of numbers, so that similar configs lie close together."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,10 @@ class Space(Sequence[Config]):
         rows = [dict(_scalars("", to_json(config))) for config in self._configs]
         names = dict.fromkeys(name for row in rows for name in row)
         knobs = [[row.get(name) for row in rows] for name in names]
-        self.levels = _varying([_levels(values) for values in knobs], len(rows)).astype(int)
+        self.levels = _matrix(_varying(map(_levels, knobs)), len(rows)).astype(int)
         """(configs, knobs): which of its values each knob has. A tuple counts as several knobs."""
-        features = _varying([column for values in knobs for column in _features(values)], len(rows))
-        self.features = (features - features.min(axis=0)) / np.ptp(features, axis=0) - 0.5
+        columns = _varying(column for values in knobs for column in _features(values))
+        self.features = _matrix([(c - c.min()) / np.ptp(c) - 0.5 for c in columns], len(rows))
         """(configs, features), each from -0.5 to 0.5."""
 
     def find(self, config: Config) -> int | None:
@@ -58,6 +58,7 @@ def _features(values: list[Any]) -> Iterator[np.ndarray]:
     sized = np.isfinite(sizes)
     if sized.any():
         least = sizes[sized].min()
+        sizes[~sized] = least
         logs = np.log2(sizes if least > 0 else sizes - least + 1)
         yield np.where(sized, logs, logs[sized].mean())
         yield ~sized | (np.abs(np.frexp(sizes)[0]) <= 0.5)
@@ -66,8 +67,11 @@ def _features(values: list[Any]) -> Iterator[np.ndarray]:
         yield np.array([value == label for value in values])
 
 
-def _varying(columns: list[np.ndarray], rows: int) -> np.ndarray:
+def _varying(columns: Iterable[np.ndarray]) -> list[np.ndarray]:
     """Without the constant columns, and those that only repeat or negate another."""
-    distinct = {(c != c[0] if c.dtype == bool else c).tobytes(): c for c in columns}
-    kept = [column for column in distinct.values() if column.min() != column.max()]
-    return np.array(kept, dtype=float).reshape(len(kept), rows).T
+    distinct = {(c != c[0] if c.dtype == bool else c).tobytes(): c.astype(float) for c in columns}
+    return [column for column in distinct.values() if column.min() != column.max()]
+
+
+def _matrix(columns: list[np.ndarray], rows: int) -> np.ndarray:
+    return np.array(columns).reshape(len(columns), rows).T
