@@ -5,31 +5,20 @@ from torch import Tensor
 
 from tuner.kernels.moe.operators import MOE_COMBINE, MOE_SORT
 from tuner.runtime.dispatch import Dispatcher
-from tuner.runtime.torch_ops import define
 from tuner.spec.dtypes import dtype_name
 
 _SORTS, _COMBINES = Dispatcher(MOE_SORT), Dispatcher(MOE_COMBINE)
-_is_compiling = torch.compiler.is_compiling
 
 
-def sort(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The offsets (E,), the token of each row (rows,) and the row of each slot (tokens, top_k)."""
-    return (_TRACED_SORT if _is_compiling() else _sort)(index, experts)
-
-
-def combine(y: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-    """For each token, the sum of its rows of `y` that are in a group, weighted if `weights` are given."""
-    return (_TRACED_COMBINE if _is_compiling() else _combine)(y, rows, offsets, weights)
-
-
-def _empty_routing(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def empty_routing(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     offsets = index.new_empty(experts, dtype=torch.int32)
     return offsets, offsets.new_empty(index.numel()), offsets.new_empty(index.shape)
 
 
-def _sort(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def sort(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The offsets (E,), the token of each row (rows,) and the row of each slot (tokens, top_k)."""
     count, top_k = index.shape
-    routing = _empty_routing(index, experts)
+    routing = empty_routing(index, experts)
     if not count:
         routing[0].zero_()
         return routing
@@ -42,13 +31,10 @@ def _sort(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return routing
 
 
-def _empty_sums(y: Tensor, rows: Tensor, *rest: Tensor | None) -> Tensor:
-    return y.new_empty(rows.shape[0], y.shape[1])
-
-
-def _combine(y: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+def combine(y: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+    """For each token, the sum of its rows of `y` that are in a group, weighted if `weights` are given."""
     (count, top_k), cols = rows.shape, y.shape[1]
-    out = _empty_sums(y, rows)
+    out = y.new_empty(count, cols)
     if not count:
         return out
     signature = ((count - 1).bit_length(), top_k, cols, y.dtype, y.device)
@@ -58,11 +44,3 @@ def _combine(y: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None) -
         launch = _COMBINES.plan(signature, shape, y.device)
     launch(y, rows, offsets, None if weights is None else weights.contiguous(), out)
     return out
-
-
-_TRACED_SORT = define(
-    "moe_sort(Tensor index, int experts) -> (Tensor, Tensor, Tensor)", _sort, _empty_routing
-)
-_TRACED_COMBINE = define(
-    "moe_combine(Tensor y, Tensor rows, Tensor offsets, Tensor? weights) -> Tensor", _combine, _empty_sums
-)

@@ -27,9 +27,14 @@ def step(model, autocast=False):
 
 
 def assert_near(ours, expected):
+    wrong = {}
     for name, value in expected.items():
         assert ours[name].dtype == value.dtype, name
-        assert (ours[name].float() - value.float()).norm() <= 0.03 * value.float().norm(), name
+        error = (ours[name].float() - value.float()).norm() / value.float().norm()
+        # The rounding of both sides does not average out over a few values, such as the attention's sinks.
+        if not error <= (0.03 if value.numel() >= 32 else 0.08):
+            wrong[name] = float(error)
+    assert not wrong
 
 
 @on_each_device

@@ -165,6 +165,28 @@ def test_it_compiles_as_one_graph_for_any_token_count(where, gpt_oss):
     assert torch.equal(compiled(**args), moe_experts(**args))
 
 
+@pytest.mark.parametrize("only", [None, ["top_k_weights", "down"]])
+def test_it_compiles_with_dynamic_shapes_and_frozen_arguments(only):
+    torch.compiler.reset()
+    compiled = torch.compile(moe_experts, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_matches_the_loop(compiled, inputs("cpu", gpt_oss=True), only)
+
+
+@pytest.mark.parametrize("gpt_oss", [False, True])
+def test_the_traced_ops_give_the_shapes_and_strides_that_they_declare(gpt_oss):
+    args = inputs("cpu", gpt_oss)
+    tensors = [args.get(name) for name in [*list(args)[:5], "gate_up_bias", "down_bias"]]
+    options = ("swiglu", "halves", None, None, None, 1)
+    out, *made = torch.ops.tuner.moe_experts(*tensors, True, *options)
+    needs = [tensor is not None and tensor.is_floating_point() for tensor in tensors]
+    for op, given in (
+        (torch.ops.tuner.moe_experts, (*tensors, True, *options)),
+        (torch.ops.tuner.moe_experts_backward, (out, needs, *tensors, *made, *options)),
+    ):
+        report = torch.library.opcheck(op, given, test_utils=("test_schema", "test_faketensor"))
+        assert set(report.values()) == {"SUCCESS"}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("gpt_oss", [False, True])
 def test_a_captured_step_follows_new_routing(gpt_oss):
