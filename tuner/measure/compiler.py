@@ -1,7 +1,9 @@
 """Compiles kernels into the cache on all CPU cores, each binary once."""
 
+import hashlib
 import os
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -10,28 +12,34 @@ from tuner.measure import child
 from tuner.measure.failures import Failure
 from tuner.measure.worker import Worker, wait
 from tuner.runtime.kernel_cache import compile_kernel, is_whole, object_path
-from tuner.spec.config import Config
+from tuner.spec.config import Config, config_key
 from tuner.spec.device import Device
 from tuner.spec.errors import StorageError
 from tuner.spec.operator import CuteKernel, Operator
 from tuner.spec.problem import Problem
 from tuner.spec.records import Outcome
+from tuner.spec.settings import cache_dir
 
 
 @dataclass(frozen=True)
 class Binary:
-    """An object file that the cache has or could have."""
+    """An object file that the cache has or could have, or a warm-up, whose path is only its name."""
 
     path: Path
     op: Operator = field(compare=False)
-    kernel: CuteKernel = field(compare=False)
+    kernel: CuteKernel | Callable[[], None] = field(compare=False)
     arch: str = field(compare=False)
 
     @classmethod
     def of(cls, op: Operator, config: Config, problem: Problem, device: Device) -> Self | None:
         """What this config needs, or None if it needs no compiling."""
-        kernel = op.kernel(config, problem, device)
-        return cls(object_path(op, kernel, device.arch), op, kernel, device.arch) if kernel else None
+        if kernel := op.kernel(config, problem, device):
+            return cls(object_path(op, kernel, device.arch), op, kernel, device.arch)
+        if warmup := op.warmup(config, problem, device):
+            task = (op.name, config_key(config), config_key(problem), device.name)
+            name = hashlib.sha256(repr(task).encode()).hexdigest()[:32]
+            return cls(cache_dir() / "kernels" / device.arch / name, op, warmup, device.arch)
+        return None
 
 
 class CompilePool:
@@ -112,9 +120,12 @@ class CompilePool:
 
 
 def compile_binary(binary: Binary, timeout: float) -> None:
+    child.enter("compiling", timeout)
+    if not isinstance(binary.kernel, CuteKernel):
+        binary.kernel()
+        return
     from cutlass.cutlass_dsl import CuTeDSL
 
-    child.enter("compiling", timeout)
     # Left to itself, the compiler would start CUDA in every process of the pool to learn this.
     CuTeDSL._get_dsl().envar.arch = binary.arch
     compile_kernel(binary.op, binary.kernel, binary.arch)

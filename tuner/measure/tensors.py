@@ -58,3 +58,13 @@ class SeededTensors:
         total = 2 * _GUARD_BYTES + size + -size % 16
         buffer = torch.full((total,), pattern, dtype=torch.uint8, device=self.device)
         return buffer[_GUARD_BYTES : _GUARD_BYTES + size].view(dtype).view(tuple(shape))
+
+
+class MetaTensors(SeededTensors):
+    """The same tensors without their memory, for a process that only compiles."""
+
+    def __init__(self) -> None:
+        super().__init__("meta", limit_bytes=0)
+
+    def normal(self, name: str, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0) -> torch.Tensor:
+        return self.output(shape, dtype)

@@ -78,6 +78,8 @@ class Operator(ABC):
     """Part of the key: raise it when old configs lose their meaning."""
     sources: tuple[str, ...] = ()
     """Modules or packages whose text decides a config's speed; by default the declaring module."""
+    compilers: tuple[str, ...] = ()
+    """Distributions beyond PyTorch and CuTe DSL whose version belongs to a winner's toolchain."""
     space_tested: bool = False
     """Whether tests cover every legal config, so that a winner is still safe after a source change."""
     timed_scenarios: tuple[str, ...] = ("default",)
@@ -109,6 +111,13 @@ class Operator(ABC):
 
     def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel | None:
         """What to compile for this config."""
+        return None
+
+    def warmup(self, config: Config, problem: Problem, device: Device) -> Callable[[], None] | None:
+        """In place of `kernel`, for a compiler with a disk cache of its own: a function that fills it.
+
+        It is pickled, and runs in the compile pool with no GPU. If it raises, the config has failed.
+        """
         return None
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:

@@ -12,9 +12,9 @@ from tuner.spec.records import Provenance
 
 
 def provenance(op: Operator) -> Provenance:
-    return Provenance(
-        source_hash(op), f"torch {version('torch')}, cutlass-dsl {version('nvidia-cutlass-dsl')}"
-    )
+    toolchain = f"torch {version('torch')}, cutlass-dsl {version('nvidia-cutlass-dsl')}"
+    further = "".join(f", {name} {version(name)}" for name in op.compilers)
+    return Provenance(source_hash(op), toolchain + further)
 
 
 def source_hash(op: Operator) -> str:

@@ -1,0 +1,74 @@
+"""An operator that is its own function: calling it runs the config chosen for the arguments."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from tuner.runtime.dispatch import Dispatcher
+from tuner.spec.config import Config, config_key
+from tuner.spec.errors import InputError
+from tuner.spec.operator import Launch, Operator
+
+
+class Tunable(Operator):
+    """An `Operator` with `shape`. Call an instance with the arguments of its case, by position."""
+
+    @abstractmethod
+    def shape(self, *args: Any) -> Mapping[str, object]:
+        """The fields of a call. Raise here for arguments that the kernel cannot take.
+
+        It runs once for each signature, so it may look at a tensor's sizes, strides, dtype, device and
+        alignment to 16 bytes, but not at its values.
+        """
+
+    def __call__(self, *args: Any, config: Config | None = None) -> Any:
+        import torch
+
+        if torch.compiler.is_compiling():  # Left alone, Dynamo would trace its way into the database.
+            return torch.compiler.disable(self.__call__)(*args, config=config)
+        signature = _look(args, torch.Tensor), None if config is None else config_key(config)
+        try:
+            launch = self._dispatcher.launches.get(signature)
+        except TypeError as error:
+            raise InputError(
+                f"{self.name} takes tensors, hashable values, and lists or tuples of those: {error}"
+            ) from None
+        if launch is None:
+            devices = {tensor.device for tensor in _tensors(args, torch.Tensor)}
+            if len(devices) != 1:
+                found = " and ".join(sorted(map(str, devices))) or "none"
+                raise InputError(f"{self.name} needs its tensors on one device, but found {found}")
+            launch = self._dispatcher.plan(signature, self.shape(*args), devices.pop(), config)
+        return self._serve(launch, args) if config is None else launch(*args)
+
+    def _serve(self, launch: Launch, args: tuple[Any, ...]) -> Any:
+        """Run a launch that dispatch chose, as opposed to one that a sweep or the caller asked for."""
+        return launch(*args)
+
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers get the declaration, without this process's launches."""
+        return {name: value for name, value in vars(self).items() if name != "_dispatcher"}
+
+
+def _look(values: Iterable[Any], tensor: Any) -> Hashable:
+    return tuple(
+        [
+            (value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15)
+            if isinstance(value, tensor)
+            else _look(value, tensor)
+            if isinstance(value, (list, tuple))
+            else (type(value), value)
+            for value in values
+        ]
+    )
+
+
+def _tensors(value: Any, tensor: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [found for item in value for found in _tensors(item, tensor)]
+    return [value] if isinstance(value, tensor) else []
