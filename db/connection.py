@@ -57,6 +57,10 @@ class Database:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def is_sqlite(self) -> bool:
+        return self._path is not None
+
     def close(self) -> None:
         self._engine.dispose()
 

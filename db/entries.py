@@ -50,7 +50,8 @@ def serving_entries(
     # the architecture as an expression keeps SQLite from taking the other index and sorting afterwards.
     place = [keys.c[name] for name in ("op", "version", "exact", "arch", "ranges")]
     own_key = func.max(case((keys.c.gpu == gpu, keys.c.id))).label("own_key")
-    buckets = select(*place, own_key).where(keys.c.arch + "" == arch).group_by(*place).subquery()
+    its_arch = keys.c.arch + "" if database.is_sqlite else keys.c.arch
+    buckets = select(*place, own_key).where(its_arch == arch).group_by(*place).subquery()
     own = winners.alias()
     tuned = exists().where(own.c.key_id == buckets.c.own_key, standing_at(revision, own))
     lacking = tuple_(*place).in_(select(*(buckets.c[column.name] for column in place)).where(~tuned))

@@ -23,7 +23,7 @@ def test_the_tiers_answer_in_order(store):
     assert answer(64, gpu="H100") == ("nearest", 2)
     assert answer(32, gpu="H100") == ("heuristic", 1)
     assert answer(100, gpu="H100", cols=9) == answer(100, gpu="A100") == ("heuristic", 1)
-    assert answer(100, arch="sm_90") == ("nearest", 2)
+    assert answer(100, arch="sm_90", gpu="H999") == ("nearest", 2)
 
 
 def test_the_sibling_with_the_closest_sm_count_stands_in(store):

@@ -124,8 +124,4 @@ def compile_binary(binary: Binary, timeout: float) -> None:
     if not isinstance(binary.kernel, CuteKernel):
         binary.kernel()
         return
-    from cutlass.cutlass_dsl import CuTeDSL
-
-    # Left to itself, the compiler would start CUDA in every process of the pool to learn this.
-    CuTeDSL._get_dsl().envar.arch = binary.arch
     compile_kernel(binary.op, binary.kernel, binary.arch)

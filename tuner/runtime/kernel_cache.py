@@ -5,6 +5,8 @@ import os
 import platform
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
@@ -130,14 +132,27 @@ def is_whole(path: Path) -> bool:
 def _compile(kernel: CuteKernel, arch: str, path: Path) -> Path:
     from cutlass import cute
 
-    function, args = resolve_name(kernel.builder)(**dict(kernel.params))
-    options = f"--enable-tvm-ffi --gpu-arch {arch}"
-    compiled = cute.compile(function, *args, options=options, no_jit_engine=True)
-    with replacing(path) as partial:
+    with _targeting(arch), replacing(path) as partial:
+        function, args = resolve_name(kernel.builder)(**dict(kernel.params))
+        options = f"--enable-tvm-ffi --gpu-arch {arch}"
+        compiled = cute.compile(function, *args, options=options, no_jit_engine=True)
         compiled.export_to_c(str(partial), function_name=path.stem)
         content = partial.read_bytes()
         partial.write_bytes(content + hashlib.sha256(content).digest())
     return path
+
+
+@contextmanager
+def _targeting(arch: str) -> Iterator[None]:
+    """Else the compiler asks the CUDA driver for a default, which is not safe on either side of a fork."""
+    from cutlass.cutlass_dsl import CuTeDSL
+
+    environment = CuTeDSL._get_dsl().envar
+    environment.arch = arch
+    try:
+        yield
+    finally:
+        del environment.arch
 
 
 def _load(path: Path) -> Any:

@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from tuner.runtime import session
 from tuner.runtime.files import replacing
 from tuner.runtime.notices import warn_once
@@ -125,8 +127,6 @@ def _estimate_us(op: Operator, problem: Problem, device: Device, choice: Choice)
 
 
 def _edit(cache: Path, change: Callable[[list[Miss]], list[Miss]]) -> None:
-    from filelock import FileLock
-
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / "misses.lock", timeout=5), replacing(cache / "misses.json") as partial:
         partial.write_text(json.dumps({"misses": [miss.to_json() for miss in change(noted(cache))]}))
@@ -169,8 +169,6 @@ def _report() -> None:
 def _flusher() -> _Flusher:
     new = _Flusher()
     if (flusher := _flushers.setdefault(os.getpid(), new)) is new:
-        import filelock  # noqa: F401  It uses thread pools, which an exiting interpreter cannot import.
-
         flusher.start()
         if (children := sys.modules.get("multiprocessing.util")) is not None:
             children.Finalize(None, _finish, exitpriority=0)  # Its workers leave without running atexit.

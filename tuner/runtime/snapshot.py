@@ -95,7 +95,9 @@ def read_document(content: bytes) -> dict[str, Any]:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise InputError("it was not written by `tuner export` or `tuner serve`")
     if (found := data.get("format_version")) != FORMAT_VERSION:
-        raise InputError(f"its format version is {found!r:.20}, which needs a newer release of cutedsl-tuner")
+        raise InputError(
+            f"its format version is {found!r:.20}, not {FORMAT_VERSION}: is it from a newer release?"
+        )
     return data
 
 
