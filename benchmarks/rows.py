@@ -23,6 +23,7 @@ import tuner
 from benchmarks.glu import host_us
 from tuner import ops
 from tuner.measure.clock import Clock
+from tuner.measure.failures import WrongResultError
 from tuner.measure.tensors import SeededTensors
 from tuner.measure.verify import Verifier
 from tuner.runtime.devices import describe
@@ -89,8 +90,11 @@ def measure(shape, compiled, turn):
         # Importing quack patches CuTe DSL, so it comes after our kernels are built.
         for op, problem, case, calls in entries:
             for peer, call in peers(op, problem, case, device).items():
-                call()
-                calls[peer] = call
+                try:
+                    call()
+                    calls[peer] = call
+                except Exception as error:
+                    print(f"{peer} cannot run {op.name} {shape}: {error!r:.300}")
         torch.cuda.synchronize()
     finally:
         compiled.wait()
@@ -104,11 +108,19 @@ def measure(shape, compiled, turn):
 def time_case(clock, op, problem, case, calls):
     verifier = Verifier(op, problem, case)
     for name, call in calls.items():
-        verifier.check(call, returns=name in PEERS or not (op.variant.add or op.variant.quant))
+        try:
+            verifier.check(call, returns=name in PEERS or not (op.variant.add or op.variant.quant))
+        except WrongResultError as error:
+            if name not in PEERS:
+                raise
+            print(f"{name} is timed although its {op.name} is off at {problem['cols']} columns: {error}")
     source = torch.empty(int(case.work.bytes) // 32 * 8, dtype=torch.bfloat16, device="cuda").normal_()
-    rounds = 25 if case.args["x"].nbytes >= LARGE_BYTES else 100
-    times = clock.time({**calls, "pass": source.neg}, rounds=rounds, warm_s=0.02, before=verifier.restore)
-    medians = {name: median(samples) for name, samples in times.items()}
+    # Two graphs of one short call can differ by 3%, so short calls are captured several times.
+    graphs = range(1 if case.args["x"].nbytes >= LARGE_BYTES else 8)
+    calls = {**calls, "pass": source.neg}
+    copies = {(name, graph): call for graph in graphs for name, call in calls.items()}
+    times = clock.time(copies, rounds=20, warm_s=0.02, before=verifier.restore)
+    medians = {name: median(time for graph in graphs for time in times[name, graph]) for name in calls}
     return {"op": op.name, "rows": problem["rows"], "cols": problem["cols"], **medians}
 
 

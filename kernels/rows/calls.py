@@ -40,17 +40,31 @@ def _nothing(*args: Any) -> None:
     """The launch for an empty output."""
 
 
-class _Signatures(dict[Hashable, Launch]):
-    """An operator's checked calls. The dispatcher's own table is by bucket, and a refresh may change it."""
+def _allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """Makes contiguous outputs: on the current GPU as Inductor's code does, which skips the dispatcher."""
+    anywhere = partial(torch.empty, shape, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return anywhere
+    layout = tuple(shape), anywhere(device="meta").stride(), dtype
+    here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    index, current = device.index, torch._C._cuda_getDevice
+    return lambda: here(*layout) if current() == index else anywhere()
+
+
+class _Signatures(dict[Hashable, tuple[Launch, Any]]):
+    """An operator's checked calls, each with its launch and the allocator of its output, if it makes one.
+
+    The dispatcher's own table is by bucket, and a refresh may change it.
+    """
 
     def __init__(self, op: Operator) -> None:
         self._dispatcher = Dispatcher(op)
 
-    def keep(self, signature: Hashable, launch: Launch) -> Launch:
+    def keep(self, signature: Hashable, launch: Launch, allocate: Any) -> tuple[Launch, Any]:
         if len(self) >= _MAX_SIGNATURES:
             self.clear()
-        self[signature] = launch
-        return launch
+        self[signature] = launch, allocate
+        return launch, allocate
 
     def bound(self, shape: dict[str, Any], device: torch.device, forced: str | None) -> Launch:
         """Whichever launch the shape's bucket has, with room for the geometry of one signature."""
@@ -60,9 +74,9 @@ class _Signatures(dict[Hashable, Launch]):
         return lambda *args: (find(key) or dispatcher.plan(key, shape, device, config))(plan, *args)
 
 
-def _size(tensor: Tensor) -> dict[str, Any]:
-    cols = tensor.shape[-1] if tensor.dim() else 1
-    return {"rows": tensor.numel() // cols, "cols": cols, "dtype": dtype_name(tensor.dtype)}
+def _size(shape: torch.Size, dtype: torch.dtype) -> dict[str, Any]:
+    cols = shape[-1] if shape else 1
+    return {"rows": shape.numel() // cols, "cols": cols, "dtype": dtype_name(dtype)}
 
 
 class ReductionCalls:
@@ -97,11 +111,14 @@ class ReductionCalls:
         except AttributeError:
             checks.check_reduction(self.variant, out, x, residual, weight, bias, scale)
             raise
-        launch = self._known.get(signature)
-        if launch is None:
-            launch = self._known.keep(signature, self._plan(out, x, residual, weight, bias, scale, forced))
-        if out is None and self._allocates:
-            out = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
+        entry = self._known.get(signature)
+        if entry is None:
+            launch = self._plan(out, x, residual, weight, bias, scale, forced)
+            makes = out is None and self._allocates
+            entry = self._known.keep(signature, launch, makes and _allocator(x.shape, x.dtype, x.device))
+        launch, allocate = entry
+        if allocate:
+            out = allocate()
         launch(out, x, residual, weight, bias, scale, eps, pdl)
         return out
 
@@ -122,7 +139,7 @@ class ReductionCalls:
         if alignment is None:
             launch: Launch = partial(self._through_copies, forced)
         else:
-            shape = {**_size(x), "alignment": alignment}
+            shape = {**_size(x.shape, x.dtype), "alignment": alignment}
             if weights:
                 shape["weight_dtype"] = dtype_name(weight.dtype)
             if self.variant.quant:
@@ -142,25 +159,27 @@ class ReductionCalls:
         self, launch: Launch, target: Tensor, x: Tensor, residual: Any, forced: str | None
     ) -> Launch:
         """The launch for a call that writes to the caller's tensors, which may share memory."""
-        reads_target = _overlap_test(x, target, allow_same=True)
-        reads_residual = residual is not None and _overlap_test(x, residual, allow_same=True)
-        writes_twice = residual is not None and _overlap_test(target, residual, allow_same=False)
+        added = target if residual is None else residual
+        meets_out, meets_residual = (_overlap_test(x, tensor, allow_same=True) for tensor in (target, added))
+        outputs_meet = _overlap_test(target, added, allow_same=False)
         # Slices of one buffer may interleave without touching, so only sure overlaps are refused.
-        dense = residual is not None and target.is_contiguous() and residual.is_contiguous()
+        dense = target.is_contiguous() and added.is_contiguous()
 
         def guarded(out: Any, x: Tensor, residual: Any, *rest: Any) -> None:
             target = x if out is None else out
             if (
-                writes_twice
-                and writes_twice(target, residual)
+                residual is not None
+                and outputs_meet(target, residual)
                 and (dense or target.data_ptr() == residual.data_ptr())
             ):
                 raise InputError(f"{self.name} writes its result and residual to the same memory: clone one")
-            if out is not None and (reads_target(x, out) or (reads_residual and reads_residual(x, residual))):
+            if out is not None and (
+                meets_out(x, out) or (residual is not None and meets_residual(x, residual))
+            ):
                 self.run(out, x.clone(), residual, *rest, forced)  # type: ignore[call-arg]
-                return
-            _mark_changed((target,) if residual is None else (target, residual))
-            launch(out, x, residual, *rest)
+            else:
+                _mark_changed((target,) if residual is None else (target, residual))
+                launch(out, x, residual, *rest)
 
         return guarded
 
@@ -181,8 +200,10 @@ def run_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, forced: str
     except AttributeError:
         checks.check_rope(x, cos, sin)
         raise
-    launch = _ROPE.get(signature) or _ROPE.keep(signature, _plan_rope(x, cos, sin, interleaved, forced))
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    launch, allocate = _ROPE.get(signature) or _ROPE.keep(
+        signature, _plan_rope(x, cos, sin, interleaved, forced), _allocator(x.shape, x.dtype, x.device)
+    )
+    out = allocate()
     launch(out, x, cos, sin)
     return out
 
@@ -197,7 +218,7 @@ def _plan_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, forced: s
             run_rope(x.contiguous(), cos.contiguous(), sin.contiguous(), interleaved, forced)
         )
     shape = {
-        **_size(x),
+        **_size(x.shape, x.dtype),
         "rotated": 2 * cos.shape[1],
         "interleaved": interleaved,
         "table_dtype": dtype_name(cos.dtype),
@@ -212,26 +233,22 @@ def run_elementwise(fn: str, tensors: Sequence[Tensor], forced: str | None) -> T
     except AttributeError:
         checks.elementwise_result(tensors)
         raise
-    call = _ELEMENTWISE.get(signature) or _ELEMENTWISE.keep(signature, _plan_elementwise(fn, tensors, forced))
-    return call(*tensors)
+    launch, allocate = _ELEMENTWISE.get(signature) or _ELEMENTWISE.keep(
+        signature, *_plan_elementwise(fn, tensors, forced)
+    )
+    out = allocate()
+    launch(out, *tensors)
+    return out
 
 
-def _plan_elementwise(fn: str, tensors: Sequence[Tensor], forced: str | None) -> Launch:
-    """A function of the inputs that also makes the output."""
+def _plan_elementwise(fn: str, tensors: Sequence[Tensor], forced: str | None) -> tuple[Launch, Any]:
     size, dtype = checks.elementwise_result(tensors)
     refuse_gradients("elementwise", *tensors)
-    allocate = partial(torch.empty, size, dtype=dtype, device=tensors[0].device)
-    launch: Launch = _nothing
-    if size.numel():
-        dims = geometry.broadcast_dims(size, tensors)
-        kinds = zip(tensors, geometry.accesses(dims, tensors), strict=True)
-        inputs = " ".join(f"{dtype_name(tensor.dtype)}:{access}" for tensor, access in kinds)
-        shape = {**_size(allocate(device="meta")), "fn": fn, "inputs": inputs, "dims": len(dims)}
-        launch = _ELEMENTWISE.bound(shape, tensors[0].device, forced)
-
-    def call(*inputs: Tensor) -> Tensor:
-        out = allocate()
-        launch(out, *inputs)
-        return out
-
-    return call
+    allocate = _allocator(size, dtype, tensors[0].device)
+    if not size.numel():
+        return _nothing, allocate
+    dims = geometry.broadcast_dims(size, tensors)
+    kinds = zip(tensors, geometry.accesses(dims, tensors), strict=True)
+    inputs = " ".join(f"{dtype_name(tensor.dtype)}:{access}" for tensor, access in kinds)
+    shape = {**_size(size, dtype), "fn": fn, "inputs": inputs, "dims": len(dims)}
+    return _ELEMENTWISE.bound(shape, tensors[0].device, forced), allocate

@@ -12,16 +12,11 @@ from torch import Tensor
 
 from tuner.kernels.rows import calls, checks, operators
 from tuner.kernels.rows.tracing import trace
-from tuner.runtime.torch_ops import define, refuse_gradients
-from tuner.spec.config import Config, config_key
+from tuner.runtime.torch_ops import config_text, define, refuse_gradients
+from tuner.spec.config import Config
 from tuner.spec.errors import InputError
 
 _is_compiling = torch.compiler.is_compiling
-
-
-@torch.compiler.assume_constant_result
-def _config_text(config: Config) -> str:
-    return config_key(config)
 
 
 def _fresh(x: Tensor, *rest: Any) -> Tensor:
@@ -52,7 +47,7 @@ def _reduction(op: operators.Reduction) -> Callable[..., Any]:
     def call(
         out: Any, x: Any, residual: Any, weight: Any, bias: Any, scale: Any, eps: float, pdl: Any, config: Any
     ) -> Any:
-        forced = None if config is None else _config_text(config)
+        forced = None if config is None else config_text(config)
         pdl = True if pdl is None else bool(pdl)
         if not _is_compiling():
             return run(out, x, residual, weight, bias, scale, float(eps), pdl, forced)
@@ -192,7 +187,7 @@ def rope(
     A pair is a column of each half of the rotated part, or two neighbours if `interleaved`. Columns past
     the rotated part are copied.
     """
-    forced = None if config is None else _config_text(config)
+    forced = None if config is None else config_text(config)
     if not _is_compiling():
         return calls.run_rope(x, cos, sin, bool(interleaved), forced)
     checks.check_rope(x, cos, sin)
@@ -207,7 +202,7 @@ def elementwise(fn: Callable[..., Any], *tensors: Tensor, config: Config | None 
     """
     if not _is_compiling():
         return calls.run_elementwise(
-            trace(fn, len(tensors)), tensors, None if config is None else config_key(config)
+            trace(fn, len(tensors)), tensors, None if config is None else config_text(config)
         )
     shape, dtype = checks.elementwise_result(tensors)
     refuse_gradients("elementwise", *tensors)

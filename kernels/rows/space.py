@@ -62,10 +62,12 @@ def reduction_configs(variant: Variant, problem: Problem, device: Device) -> Ite
     cols, alignment, grain = problem["cols"], problem["alignment"], 16 // ITEMSIZE[problem["dtype"]]
     if not runs_cute(device) or cols > MAX_COLS or problem["rows"] > MAX_ROWS:
         return
-    # Clusters of 16 need a whole data-centre GPU.
-    widest = 1 if capability(device) < 90 else 16 if capability(device) < 110 and device.sm_count > 100 else 8
+    # A cluster of 16 needs a GPC of 16 SMs, which only a whole data-centre GPU is sure to have.
+    widest = 1 if capability(device) < 90 else 16 if capability(device) < 110 and device.sm_count > 127 else 8
+    # Half vectors give a narrow row more threads, and let a warp read float32 weights without gaps.
+    halves_pay = cols <= 4096 or problem.get("weight_dtype") == "fp32"
     for layout in grid(
-        vec=sorted({grain, 4 if cols <= 4096 else grain}, reverse=True),
+        vec=sorted({grain, 4 if halves_pay else grain}, reverse=True),
         cluster=[size for size in (1, 2, 4, 8, 16) if size <= widest],
         thr_n=[1 << power for power in range(11)],
         val_m=[1] if alignment == "skewed" else [1, 2, 4],

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from tuner.spec.config import Config, config_key
+
 _LIBRARY = torch.library.Library("tuner", "FRAGMENT")
 
 
@@ -28,3 +30,9 @@ def refuse_gradients(name: str, *tensors: torch.Tensor | None) -> None:
                     f"{name} has no backward, but an argument requires a gradient: "
                     "call it under torch.no_grad(), or detach the argument"
                 )
+
+
+@torch.compiler.assume_constant_result
+def config_text(config: Config) -> str:
+    """A forced config in a form that an op takes, and that `torch.compile` need not trace."""
+    return config_key(config)

@@ -224,7 +224,9 @@ class Thread:
         elif tiling.alignment == "aligned":
             vectors.store(address, words, 4 * len(words), live & (self.col + step < tiling.cols))
         else:
-            vectors.store_inside(address, words, size, tiling.vec, self.col + step, tiling.cols, live)
+            # Where every warp meets a row's end, a branch skips nothing and stops rows from sharing work.
+            branch = tiling.thr_n > 32 or tiling.val_m < 4
+            vectors.store_inside(address, words, size, tiling.vec, self.col + step, tiling.cols, live, branch)
 
 
 def _follow_previous_kernel(early: cutlass.Boolean) -> None:
@@ -241,8 +243,7 @@ def _gain(scale_at: Int64, scale: Float32) -> Float32:
     return cute.arch.rcp_approx(cell[0])
 
 
-def build(pieces: int = 1, **params: Any) -> tuple[Any, tuple[Any, ...]]:
-    vectors.PIECES[0] = pieces
+def build(**params: Any) -> tuple[Any, tuple[Any, ...]]:
     tiling = Tiling(**{name: params.pop(name) for name in Tiling.__dataclass_fields__})
     program = Program(tiling, **params)
     has_pdl = program.capability >= 90

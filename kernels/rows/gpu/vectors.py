@@ -25,7 +25,6 @@ TYPES = {
     "e5m2": cutlass.Float8E5M2,
 }
 _FP8 = {"e4m3": (3, 7, 448.0), "e5m2": (2, 15, 57344.0)}  # mantissa bits, exponent bias, largest value
-PIECES = [1]
 
 
 @cute.jit
@@ -108,7 +107,14 @@ def store(address: Int64, words: Words, size: int, wanted: Any) -> None:
 
 
 def store_inside(
-    address: Int64, words: Words, size: int, vec: int, col: Any, cols: Any, live: Any = True
+    address: Int64,
+    words: Words,
+    size: int,
+    vec: int,
+    col: Any,
+    cols: Any,
+    live: Any = True,
+    branch: bool = True,
 ) -> None:
     """Store those of `vec` values of `size` bytes, from column `col` on, that lie in columns 0 to `cols`."""
     whole = (col >= 0) & (col + vec <= cols)
@@ -137,11 +143,13 @@ def store_inside(
             store(address + at, part, run * size, partly & ((count & run) != 0))
 
     store(address, words, vec * size, whole & live)
-    halves = PIECES[0] and isinstance(cols, int) and cols >= vec
-    if halves and PIECES[0] == 2:
-        by_halves()
+    # In a row that may be narrower than a vector, both ends may fall in one.
+    if not isinstance(cols, int) or cols < vec:
+        when(partly, one_by_one)
+    elif branch:
+        when(partly, by_halves)
     else:
-        when(partly, by_halves if halves else one_by_one)
+        by_halves()
 
 
 class Reader:
