@@ -1,7 +1,7 @@
 """An operator that is its own function: calling it runs the config chosen for the arguments."""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -55,7 +55,7 @@ class Tunable(Operator):
         return {name: value for name, value in vars(self).items() if name != "_dispatcher"}
 
 
-def _look(values: Iterable[Any], tensor: Any) -> Hashable:
+def _look(values: Iterable[Any], tensor: Any) -> tuple[Any, ...]:
     return tuple(
         [
             (value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15)

@@ -1,0 +1,213 @@
+"""An opt-in Inductor pass: stock `mm`, `_grouped_mm` and RMS norm run our kernels where those have won.
+
+It runs after autograd has been traced, so it serves backward graphs too. Every replacement is right for all
+sizes and strides: the sizes seen while compiling only decide whether it is made, and add no guard.
+"""
+
+import hashlib
+import operator
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, Node, map_arg
+
+from tuner.kernels.grouped import signature
+from tuner.kernels.grouped.checks import call_shape
+from tuner.kernels.rows.checks import check_reduction
+from tuner.kernels.rows.operators import RMSNORM
+from tuner.ops import rmsnorm  # noqa: F401  (The import defines torch.ops.tuner.)
+from tuner.runtime import session
+from tuner.runtime.devices import describe
+from tuner.spec import registry
+from tuner.spec.dtypes import dtype_name
+from tuner.spec.errors import InputError
+from tuner.spec.provenance import provenance
+
+aten, _convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
+_OPERATORS = ("gemm", "grouped_gemm", "grouped_gemm_wgrad", "rmsnorm")
+_OUR_KERNELS = "cute"
+
+
+class _Replacement(NamedTuple):
+    op: str
+    shape: Mapping[str, object]
+    build: Callable[[], Node]
+
+
+class TunedCalls(CustomGraphPass):
+    """For Inductor's option `post_grad_custom_pre_pass`."""
+
+    def __call__(self, graph: Graph) -> None:
+        for node in list(graph.nodes):
+            if node.op != "call_function" or node.target not in _MATCHERS:
+                continue
+            with suppress(InputError):  # A dtype, size or device that our operator does not take.
+                found = _MATCHERS[node.target](node)
+                if found and _has_won(found, node.meta["val"].device) and _example(node).is_contiguous():
+                    with graph.inserting_before(node):
+                        node.replace_all_uses_with(found.build())
+                    _erase_unused(node)
+
+    def uuid(self) -> str:
+        """Two databases can stand at one revision, so the winners are in the key too."""
+        state: list[object] = [get_hash_for_files((__file__,))]
+        state += [provenance(registry.get(name)) for name in _OPERATORS]
+        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        for device in dict.fromkeys(map(describe, [torch.device("cpu"), *gpus])):
+            snapshot = session.current().snapshot(device.arch, device.name)
+            state += [snapshot.revision, sorted(repr(one) for one in snapshot if one.op in _OPERATORS)]
+        return hashlib.sha256(repr(state).encode()).hexdigest()
+
+
+def enable() -> None:
+    """Use the pass in later compiles. PyTorch may keep this setting for the calling thread alone."""
+    present = inductor_config.post_grad_custom_pre_pass
+    if present and not isinstance(present, TunedCalls):
+        raise InputError(
+            f"Inductor's post_grad_custom_pre_pass is already {present!r:.80}: "
+            "call TunedCalls() from that pass, and add its uuid() to that one's"
+        )
+    inductor_config.post_grad_custom_pre_pass = TunedCalls()
+
+
+def _has_won(found: _Replacement, where: torch.device) -> bool:
+    op = registry.get(found.op)
+    choice = session.current().choose(op, op.bucket(op.problem(found.shape)), describe(where))
+    return choice.source == "tuned" and not choice.stale and choice.config["impl"] == _OUR_KERNELS
+
+
+def _example(node: Any) -> Tensor:
+    """A tensor without memory, laid out as the node's was in the call that is being compiled."""
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        raise InputError("not a dense tensor")
+
+    def hint(size: Any) -> int:
+        if (known := size if isinstance(size, int) else size.node.hint) is None:
+            raise InputError("a size that depends on data")
+        return int(known)
+
+    sizes, strides = [hint(size) for size in value.shape], [hint(step) for step in value.stride()]
+    if not all(sizes):
+        raise InputError("an empty tensor")
+    with unset_fake_temporarily():
+        whole = torch.empty(1 << 48, dtype=value.dtype, device="meta")
+        return whole.as_strided(sizes, strides, hint(value.storage_offset()))
+
+
+def _call(graph: Graph, target: Any, *args: Any) -> Node:
+    values = map_arg(args, lambda node: node.meta["val"])
+    node, mode = graph.call_function(target, args), detect_fake_mode(values)
+    assert mode
+    with mode:
+        node.meta["val"] = target(*values)
+    return node
+
+
+def _erase_unused(node: Node) -> None:
+    inputs = node.all_input_nodes
+    node.graph.erase_node(node)
+    for source in inputs:
+        if source.target in _NORM_STEPS and not source.users and not source._erased:
+            _erase_unused(source)
+
+
+def _product(kind: str, operands: tuple[Any, ...], orders: tuple[Any, ...]) -> _Replacement:
+    """`operands` are x, w and offsets, and `orders` how each must be permuted first, if at all."""
+    graph, name, pairs = operands[0].graph, signature.NAMES[kind], list(zip(operands, orders, strict=True))
+
+    def build() -> Node:
+        inputs = [_call(graph, aten.permute.default, node, order) if order else node for node, order in pairs]
+        options = (None, None, "out", 1, None, list(signature.DEFAULT_CONSTANTS))
+        results = _call(graph, getattr(torch.ops.tuner, name).default, *inputs, *[None] * 5, *options)
+        return _call(graph, operator.getitem, results, 0)
+
+    with unset_fake_temporarily():
+        examples = [
+            node and (_example(node).permute(order) if order else _example(node)) for node, order in pairs
+        ]
+        shape = call_shape(kind, (*examples, *[None] * 5), None, None, None, ("out",), 1)
+    return _Replacement(name, shape, build)
+
+
+def _mm(node: Node) -> _Replacement | None:
+    return _product("dense", (*node.args, None), (None,) * 3) if len(node.args) == 2 else None
+
+
+def _grouped_mm(node: Node) -> _Replacement | None:
+    given = dict(zip(("a", "b", "offs", "bias", "out_dtype"), node.args, strict=False), **node.kwargs)
+    a, b, offsets = (given.get(name) for name in ("a", "b", "offs"))
+    if (
+        given.get("bias")
+        or not offsets
+        or _example(a).dim() != 2
+        or _example(a).dtype != _example(node).dtype
+    ):
+        return None
+    if _example(b).dim() == 3:
+        return _product("plain", (a, b, offsets), (None, [0, 2, 1], None))
+    return _product("wgrad", (b, a, offsets), (None, [1, 0], None))
+
+
+def _step(node: Any, target: Any, count: int) -> tuple[Any, ...]:
+    """The arguments of a node that is this very call, and whose value nothing else needs."""
+    if isinstance(node, Node) and node.target == target and len(node.args) == count and not node.kwargs:
+        return node.args if len(node.users) == 1 else (None,) * count
+    return (None,) * count
+
+
+def _rms_norm(node: Node) -> _Replacement | None:
+    """What `rms_norm` decomposes into: x·rsqrt(mean(x²) + eps)·weight in float32, rounded once."""
+    narrowed = node.target == _convert
+    if len(node.args) != 2 or node.kwargs:
+        return None
+    scaled, weight = _step(node.args[0], aten.mul.Tensor, 2) if narrowed else node.args
+    wide, inverse = _step(scaled, aten.mul.Tensor, 2)
+    (shifted,) = _step(inverse, aten.rsqrt.default, 1)
+    mean, eps = _step(shifted, aten.add.Scalar, 2)
+    squares, dims, keep = _step(mean, aten.mean.dim, 3)
+    base, power = _step(squares, aten.pow.Tensor_Scalar, 2)
+    if not (isinstance(base, Node) and base is wide and power == 2 and keep and isinstance(eps, float)):
+        return None
+    if (base.target == _convert) != narrowed or _example(base).dtype != torch.float32:
+        return None
+    x = base.args[0] if narrowed else base
+    rows, weights = _example(x), _example(weight)
+    check_reduction(RMSNORM.variant, None, rows, None, weights, None, 1.0)
+    if dims not in ([-1], [rows.dim() - 1]) or rows.dtype != _example(node).dtype:
+        return None
+    if rows.shape[-1] == 1 or not all(t.is_contiguous() and not t.storage_offset() for t in (rows, weights)):
+        return None  # Other layouts have buckets of their own.
+    shape = {
+        "rows": rows.numel() // len(weights),
+        "cols": len(weights),
+        "dtype": dtype_name(rows.dtype),
+        "weight_dtype": dtype_name(weights.dtype),
+    }
+    arguments = (x, weight, None, None, 1.0, eps, True, None)
+    return _Replacement(
+        "rmsnorm", shape, lambda: _call(node.graph, torch.ops.tuner.rmsnorm.default, *arguments)
+    )
+
+
+_NORM_STEPS = (
+    _convert,
+    aten.mul.Tensor,
+    aten.rsqrt.default,
+    aten.add.Scalar,
+    aten.mean.dim,
+    aten.pow.Tensor_Scalar,
+)
+_MATCHERS: dict[Any, Callable[[Node], _Replacement | None]] = {
+    aten.mm.default: _mm,
+    aten._grouped_mm.default: _grouped_mm,
+    aten.mul.Tensor: _rms_norm,
+    _convert: _rms_norm,
+}
