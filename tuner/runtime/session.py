@@ -168,25 +168,21 @@ def _refresh(patient: bool) -> int:
     global _current
     with _refreshing:
         old, new = _current, Session()
-        scopes = list(old.snapshots)
-        if not scopes or new.pin not in (None, old.revision):
+        if not old.snapshots:
             device = find_device()
-            for scope in scopes or [(device.arch, device.name)]:
+            new.snapshot(device.arch, device.name)
+        elif new.pin not in (None, old.revision):
+            for scope in list(old.snapshots):
                 new.snapshot(*scope)
         else:
             try:
-                for scope in scopes:
-                    new.snapshots[scope] = new.source.fetch(
-                        *scope, new.revision, patient, old.snapshots[scope]
-                    )
+                for scope, have in list(old.snapshots.items()):
+                    new.snapshots[scope] = new.source.fetch(*scope, new.revision, patient, have)
             except TunerError as error:
                 warn_once("source", f"{error}. Keeping revision {old.revision}.")
                 return old.revision or 0
-            if (new.snapshots, new.source, new.pin) == (
-                old.snapshots,
-                old.source,
-                old.pin,
-            ) and not old.failure:
+            same_settings = (new.source, new.pin) == (old.source, old.pin)
+            if same_settings and new.snapshots == old.snapshots and not old.failure:
                 return old.revision or 0
         _current = new
         for listener in on_change:
