@@ -20,7 +20,7 @@ from tuner.search.surrogate import Posterior, Surrogate, normal_scores
 PARAMETER = "config"
 _OPENING = 4
 """Results needed before a model has its say."""
-_OPTIMISM = 2.5
+_LEAST_OPTIMISM = 2.5
 """How many deviations better than predicted a config is hoped to be."""
 _COMPILED_BONUS = 0.3
 """The head start, as a score, of a config that needs no compiling."""
@@ -194,7 +194,9 @@ class ModelSampler(RandomSampler):
 
     def _hopes(self) -> np.ndarray:
         belief = self._belief()
-        return np.where(self.open, belief.mean - _OPTIMISM * np.sqrt(belief.variance), np.inf)
+        # The luckiest of more configs lies further out, as the root of their number's logarithm.
+        optimism = max(_LEAST_OPTIMISM, math.sqrt(math.log(len(self.space))))
+        return np.where(self.open, belief.mean - optimism * np.sqrt(belief.variance), np.inf)
 
     @cached_property
     def _surrogate(self) -> Surrogate:
