@@ -20,6 +20,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from operator import truediv
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -85,16 +86,15 @@ def compare(folder, problems):
                     if winner := store.winner(key):
                         configs[phase] = OP.restore(winner.config, key.bucket, lane.device)
             subject = Subject(OP, problem, lane.where)
-            timings = lane.worker.call(f"{TASKS}:compare", subject, list(configs.values()), 30)
+            timings = lane.worker.call(f"{TASKS}:compare", subject, list(configs.values()), 60)
             if isinstance(timings, Failure):
                 sys.exit(timings.error)
-            times = {
-                phase: median(samples[0]) for phase, samples in zip(configs, timings.samples, strict=True)
-            }
-            line = "{experts:7}{k:7}{n:7}{rows:8}".format(**problem) + f"{times['first']:12.1f}"
+            times = {phase: samples[0] for phase, samples in zip(configs, timings.samples, strict=True)}
+            line = "{experts:7}{k:7}{n:7}{rows:8}".format(**problem) + f"{median(times['first']):12.1f}"
             for phase in TARGETS:
                 if phase in times:
-                    ratios[phase].append(times["first"] / times[phase])
+                    # Round for round, as the clock drifts by more than the winners differ.
+                    ratios[phase].append(median(map(truediv, times["first"], times[phase])))
                 line += f"{ratios[phase][-1]:13.3f}" if phase in times else " " * 13
             print(line)
     for phase, values in ratios.items():

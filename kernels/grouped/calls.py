@@ -50,7 +50,7 @@ def _result_shapes(
 _known_result_shapes = lru_cache(maxsize=4096)(_result_shapes)
 
 
-def _kind(tensor: Tensor | None, rows: int | None = None) -> object:
+def _fit(tensor: Tensor | None, rows: int | None = None) -> object:
     """What decides whether an optional argument fits. Its rows, if it has any, need only match."""
     if tensor is None:
         return None
@@ -86,12 +86,12 @@ def _run(kind: str, inputs: Inputs, out: Tensor | None, options: Options, consta
     optional = None
     if not (preact is bias is alpha is prob is gather is out is None):
         optional = (
-            _kind(bias),
-            _kind(alpha),
-            _kind(prob, rows),
-            _kind(gather, rows),
-            _kind(preact, rows),
-            _kind(out, rows),
+            _fit(bias),
+            _fit(alpha),
+            _fit(prob, rows),
+            _fit(gather, rows),
+            _fit(preact, rows),
+            _fit(out, rows),
         )
     key = (
         (rows - 1).bit_length() if rows else None, options, optional,
@@ -112,7 +112,8 @@ def _run(kind: str, inputs: Inputs, out: Tensor | None, options: Options, consta
         out = x.new_empty(*shapes[0])
     else:
         torch.autograd.graph.increment_version(out)
-        x = _apart(x, _span(out))
+        written = _span(out)
+        x, w = _apart(x, written), _apart(w, written)
     results, act, dprob = [out], None, None
     if len(names) > 1:
         more = _allocate(x, names[1:], shapes[1:])

@@ -7,24 +7,18 @@ that about one row in `ep` belongs to a group, as under expert parallelism: it o
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tuner.kernels.grouped.calls import call
 from tuner.kernels.grouped.checks import read_constants
 from tuner.kernels.grouped.gradients import call_with_gradients, group_sums
 from tuner.kernels.grouped.signature import DEFAULT_CONSTANTS
-from tuner.runtime.torch_ops import refuse_gradients
-from tuner.spec.config import Config, config_key
-
-
-@torch.compiler.assume_constant_result
-def _config_text(config: Config) -> str:
-    return config_key(config)
+from tuner.runtime.torch_ops import config_text, refuse_gradients
+from tuner.spec.config import Config
 
 
 def _plain_options(ep: int, config: Config | None) -> Any:
-    return None, None, ("out",), ep, None if config is None else _config_text(config)
+    return None, None, ("out",), ep, None if config is None else config_text(config)
 
 
 def grouped_gemm_glu(
@@ -55,7 +49,7 @@ def grouped_gemm_glu(
     if not (glu_alpha is linear_offset is clamp is None):
         constants = read_constants(activation, glu_alpha, linear_offset, clamp)
     names = ("out", "preact") if return_preact else ("out",)
-    options = (activation, layout, names, ep, None if config is None else _config_text(config))
+    options = (activation, layout, names, ep, None if config is None else config_text(config))
     results = call_with_gradients(
         "glu", (x, w, offsets, None, bias, alpha, prob, gather), out, options, constants
     )
@@ -110,7 +104,7 @@ def grouped_gemm_dglu(
     if not (glu_alpha is linear_offset is clamp is None):
         constants = read_constants(activation, glu_alpha, linear_offset, clamp)
     names = ("out",) + ("dprob",) * bool(return_dprob) + ("act",) * bool(return_act)
-    options = (activation, layout, names, ep, None if config is None else _config_text(config))
+    options = (activation, layout, names, ep, None if config is None else config_text(config))
     results = call("dglu", (dy, w, offsets, preact, None, alpha, prob, gather), None, options, constants)
     if return_dbias:
         place = 2 if return_dprob else 1

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from tuner.kernels.grouped.calls import Inputs, Options, call
 from tuner.kernels.grouped.reference import activate, gathered, preact_gradient
-from tuner.kernels.grouped.signature import DEFAULT_CONSTANTS
 from tuner.spec.errors import InputError
 
 
 def _product(kind: str, ep: int, x: Tensor, w: Tensor, offsets: Tensor, *sides: Tensor | None) -> Tensor:
     """`sides` are bias, alpha, prob and gather, or none of them."""
     inputs = (x, w, offsets, None, *(sides or (None,) * 4))
-    return call(kind, inputs, None, (None, None, ("out",), ep, None), DEFAULT_CONSTANTS)[0]
+    return call(kind, inputs, None, (None, None, ("out",), ep, None), ())[0]
 
 
 def group_sums(values: Tensor, offsets: Tensor, ep: int) -> Tensor:
@@ -94,6 +93,11 @@ def call_with_gradients(
                 if out is not None:
                     raise InputError(
                         "out= cannot carry a gradient, but an argument requires one: leave it out"
+                    )
+                if torch.compiler.is_compiling():
+                    # With dynamic=True floats are symbolic, which a traced autograd.Function cannot take.
+                    constants = tuple(
+                        [torch.fx.experimental.symbolic_shapes.guard_scalar(c) for c in constants]
                     )
                 return _Differentiable.apply(kind, options, constants, *inputs)
     return call(kind, inputs, out, options, constants)

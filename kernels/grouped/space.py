@@ -87,11 +87,12 @@ def hopper_configs(kind: str, problem: Problem, device: Device) -> Iterator[Conf
     if device.arch != "sm_90a" or groups > MAX_EXPERTS or rows > 2**30:
         return
     mean_rows = rows / groups
-    # Segments are all of one height, but a router may give an expert many times the mean.
-    tallest = 2 * mean_rows if kind in ("wgrad", "dense") else 16 * mean_rows
+    # Segments are all of one height. A router may give an expert many times the mean, and a tile that only
+    # just holds the mean, though it can win on mild routing, then reads that expert's weights several times.
+    shortest, tallest = (1, 2) if kind in ("wgrad", "dense") else (2, 16)
     for t in _tilings(**_compiled_fields(kind, problem)):
         height, width = t.tile_m * t.cluster[0], t.tile_n * t.cluster[1]
-        if not min(mean_rows, 128) <= height <= max(2 * t.row_step, tallest):
+        if not min(shortest * mean_rows, 128) <= height <= max(2 * t.row_step, tallest * mean_rows):
             continue
         if height * width < 128 * min(mean_rows, 192):
             continue

@@ -109,7 +109,7 @@ def test_gradients_pass_through_torch_compile(where):
     def layer(x, w, down):
         return grouped_gemm(grouped_gemm_glu(x, w, offsets), down, offsets).float().square().sum()
 
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     torch.testing.assert_close(*(torch.autograd.grad(run(*leaves), leaves) for run in (compiled, layer)))
 
 
@@ -119,6 +119,8 @@ def test_dense_gemm(where, transposed):
     b = w[0].T if transposed else w[0]
     assert_rows_match(gemm(a, b), a.double() @ b.double())
     assert_rows_match(gemm(a.T, b, out=torch.empty_like(a)), a.T.double() @ b.double())
+    expected = a.double() @ b.double()
+    assert_rows_match(gemm(a, b, out=b), expected)
 
 
 def test_a_gradient_is_refused_not_dropped():
