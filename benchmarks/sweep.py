@@ -83,8 +83,9 @@ def compare(folder, problems):
             key, configs = key_for(OP, problem, lane.device), {}
             for phase in ("first", *TARGETS):
                 with Store(str(folder / f"{phase}.db"), "read") as store:
-                    if winner := store.winner(key):
-                        configs[phase] = OP.restore(winner.config, key.bucket, lane.device)
+                    winner = store.winner(key)
+                if winner and (config := OP.restore(winner.config, key.bucket, lane.device)):
+                    configs[phase] = config
             subject = Subject(OP, problem, lane.where)
             timings = lane.worker.call(f"{TASKS}:compare", subject, list(configs.values()), 60)
             if isinstance(timings, Failure):
