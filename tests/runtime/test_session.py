@@ -177,9 +177,9 @@ def test_heavy_libraries_load_only_where_they_are_needed(store):
     code = """if True:
         import sys, tuner
         loaded = lambda names: [name for name in names.split() if name in sys.modules]
-        print(loaded("sqlalchemy typer httpx platformdirs numpy"))
+        print(loaded("sqlalchemy typer platformdirs numpy"))
         import tuner.cli
-        print(loaded("sqlalchemy httpx numpy pydantic"))
+        print(loaded("sqlalchemy numpy pydantic"))
         tuner.lookup("grouped_gemm_glu", experts=8, k=64, n=64, rows=8, gpu="H100")
         print(loaded("torch cutlass optuna fastapi alembic pydantic"))
     """

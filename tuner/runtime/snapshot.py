@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import marshal
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
@@ -66,8 +67,10 @@ class Snapshot:
     def decode(cls, content: bytes) -> Snapshot:
         """Read a snapshot or an export. Anything else is an `InputError`."""
         data = read_document(content)
+        text_of = _memoised(canonical)
         try:
-            return cls(_typed(data["revision"], int), map(_entry, _typed(data["winners"], list)))
+            entries = [_entry(winner, text_of) for winner in _typed(data["winners"], list)]
+            return cls(_typed(data["revision"], int), entries)
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
             raise InputError("it has a malformed winner or revision") from None
 
@@ -111,16 +114,24 @@ def _text(one: Entry, quote: Callable[[str], str]) -> str:
     )
 
 
-def _entry(data: dict[str, Any]) -> Entry:
-    exact, ranges = {}, {}
-    for name, value in data["bucket"].items():
-        if type(value) is list:
-            low, high = value
-            ranges[name] = [_typed(low, int), _typed(high, int)]
-            if not 0 <= low <= high < 2**63:
-                raise ValueError
-        else:
-            exact[name] = value
+def _memoised(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For JSON data, which cannot be hashed. Most configs and bucket halves repeat from winner to winner."""
+    known: dict[bytes, Any] = {}
+
+    def call(data: Any) -> Any:
+        if (key := marshal.dumps(data, 2)) not in known:
+            known[key] = function(data)
+        return known[key]
+
+    return call
+
+
+def _entry(data: dict[str, Any], text_of: Callable[[Any], str]) -> Entry:
+    exact = dict(_typed(data["bucket"], dict))
+    ranges = {name: exact.pop(name) for name, value in data["bucket"].items() if type(value) is list}
+    for low, high in ranges.values():
+        if not 0 <= _typed(low, int) <= _typed(high, int) < 2**63:
+            raise ValueError
     time_us, heuristic_us, floor_us = data["time_us"], data.get("heuristic_us"), data.get("floor_us")
     if not 0 <= time_us < 1e300:
         raise ValueError
@@ -129,9 +140,9 @@ def _entry(data: dict[str, Any]) -> Entry:
         _typed(data["version"], int),
         _typed(data["arch"], str),
         model_name(data["gpu"]),
-        canonical(exact),
-        canonical(ranges),
-        canonical(_typed(data["config"], dict)),
+        text_of(exact),
+        text_of(ranges),
+        text_of(_typed(data["config"], dict)),
         _typed(data["source_hash"], str),
         _typed(data["toolchain"], str),
         float(time_us),

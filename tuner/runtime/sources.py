@@ -118,6 +118,8 @@ class Source:
     def _read_database(
         self, arch: str, gpu: str | None, revision: int | None, have: Snapshot | None
     ) -> Snapshot:
+        if ":/" not in self.database and not revision and not Path(self.database).expanduser().exists():
+            return _tagged("absent", have, Snapshot)  # Nothing is tuned yet, so spare importing SQLAlchemy.
         from tuner.db.connection import Database
         from tuner.db.entries import mark_of, serving_entries
 
