@@ -102,27 +102,26 @@ def portable_us(kind: str, config: Config, problem: Problem, device: Device) -> 
         bandwidth, flops, call_us = 1e10, 3e10 * device.sm_count, 40.0
     else:
         bandwidth, flops, call_us = device.bandwidth or H100.bandwidth, device.flops or H100.flops, 8.0
-    if config["method"] == "mm" and not device.is_cpu:
+    method = config["method"]
+    if method == "mm" and not device.is_cpu:
         return _LAUNCH_US + 1e6 * weights * max(2 / bandwidth, 2 * rows / flops) / 2
-    if config["method"] == "padded":
+    # How often an expert's weights pass through memory, the rows multiplied, and the calls of PyTorch.
+    calls: float
+    if method == "padded":
         blocks = min(rows, rows // config["block"] + experts)
-        reads, products, calls = (
-            3 * blocks + 6 * experts * (kind == "wgrad"),
-            blocks * config["block"],
-            10 + blocks * weights / 2**22,
-        )
-    elif config["method"] == "loop":
-        calls = active + rows // config["chunk"]
+        reads, products = 3 * blocks + 6 * experts * (kind == "wgrad"), blocks * config["block"]
+        calls = 10 + blocks * weights / 2**22
+    elif method == "loop":
+        pieces = active + rows // config["chunk"]
         # Few CPUs multiply 16-bit values as fast as 32-bit ones.
-        reads, products = (calls + 3 * active, rows) if config["upcast"] else (calls, 4 * rows)
+        reads, products = (pieces + 3 * active, rows) if config["upcast"] else (pieces, 8 * rows)
+        calls = 2 + pieces
+    elif device.is_cpu:
+        reads, products, calls = 6 * experts if kind == "wgrad" else active, 8 * rows, 2
     else:
-        reads, products, calls = (
-            4 * (experts if kind == "wgrad" else active),
-            (4 if device.is_cpu else 2) * rows,
-            8,
-        )
+        reads, products, calls = 4 * (experts if kind == "wgrad" else active), 2 * rows, 8
     # Each step of the epilogue is a pass over float32.
-    passes = 0 if config["method"] == "mm" else 60 * _OUTPUTS[kind] * rows * weights / problem["k"]
+    passes = 0 if method == "mm" else 60 * _OUTPUTS[kind] * rows * weights / problem["k"]
     return calls * call_us + 1e6 * (
         (2 * weights * reads + passes) / bandwidth + 2 * weights * products / flops
     )

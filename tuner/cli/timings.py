@@ -125,8 +125,9 @@ def print_bench_csv(rows: Sequence[Row]) -> None:
 def _labels(rows: Sequence[tuple[str, str]]) -> list[str]:
     """Print what all rows share of their subject and their fields, once, and return the rest of each."""
     parts = [[subject, *fields.split()] for subject, fields in rows]
-    # The last field stays, so that a lone row still has a label.
-    shared = [part for part in parts[0][:-1] if all(part in others for others in parts)]
+    shared = [part for part in parts[0] if all(part in others for others in parts)]
+    if len(shared) == len(parts[0]):
+        shared.pop()  # So that a lone row still has a label.
     say(" ".join(shared))
     return [" ".join(part for part in row if part not in shared) for row in parts]
 
