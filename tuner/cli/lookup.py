@@ -9,6 +9,7 @@ import typer
 
 from tuner.cli.output import Arch, Db, Gpu, Json, print_json, print_table, say
 from tuner.spec.errors import TunerError
+from tuner.spec.settings import MAX_REVISION
 
 if TYPE_CHECKING:
     from tuner.runtime.session import Session
@@ -25,7 +26,7 @@ AnyOp = Annotated[str | None, typer.Option("--op", help=f"{_OP_HELP} [default: a
 Shape = Annotated[str, typer.Option("--shape", help="Like rows=4096,k=2048.")]
 Url = Annotated[str | None, typer.Option(help="A service or an exported file. [default: TUNER_URL]")]
 Revision = Annotated[
-    int | None, typer.Option(min=0, max=2**31 - 1, help="[default: TUNER_REVISION, else the latest]")
+    int | None, typer.Option(min=0, max=MAX_REVISION, help="[default: TUNER_REVISION, else the latest]")
 ]
 _TIERS = {
     "tuned": "the winner of this bucket on this model",

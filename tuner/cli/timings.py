@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tuner.cli.output import print_table, printable, say
-from tuner.spec.labels import bucket_label, fields_text, ratio_label, time_label
+from tuner.spec.labels import bucket_label, counted, fields_text, ratio_label, time_label
 
 if TYPE_CHECKING:
     from tuner.search.bench import Row
@@ -70,7 +70,7 @@ def _announcement(devices: Sequence[Device], buckets: int) -> str:
         models = (
             f"the CPU ({models}) and no GPU: portable PyTorch configs only, stored under architecture cpu"
         )
-    return f"Tuning {buckets} bucket{'s' * (buckets != 1)} on {models}."
+    return f"Tuning {counted(buckets, 'bucket')} on {models}."
 
 
 def print_sweep(report: Report) -> None:
