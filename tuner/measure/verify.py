@@ -24,7 +24,7 @@ class Verifier:
     """A case with its reference, which is computed once and serves any number of candidates."""
 
     def __init__(self, op: Operator, problem: Problem, case: Case) -> None:
-        self.case = case
+        self.case, self._decode = case, op.decode
         self._expected = {
             name: Expected(value.clone() if _aliases(value, case) else value, op.tolerance(problem, name))
             for name, value in op.reference(problem, case.args).items()
@@ -83,7 +83,7 @@ class Verifier:
                 _poison(self.case.args[name])
 
     def _check_once(self, call: Callable[[], Any], returns: bool) -> None:
-        written = {} if returns else {name: self.case.args[name] for name in self.case.outputs}
+        written = () if returns else self.case.outputs
         names = [name for name in self._expected if name not in written]
         self._reset()
         if isinstance(call, Replay):
@@ -96,7 +96,8 @@ class Verifier:
         returned = _named(result, names)
         if missing := [name for name in (names[:1] if returns else names) if name not in returned]:
             raise WrongResultError(f"returned no tensor for {missing[0]}")
-        for name, actual in {**written, **returned}.items():
+        decoded = {name: self._decode(name, self.case.args) for name in written}
+        for name, actual in {**decoded, **returned}.items():
             if mismatch := self._expected[name].mismatch(actual):
                 raise WrongResultError(f"{name} {mismatch}")
 

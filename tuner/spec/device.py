@@ -9,6 +9,8 @@ class Work:
 
     bytes: float
     flops: float = 0.0
+    bits: int = 16
+    """Of the matrix units' operands: with 8, they work twice as fast."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Device:
         """The time that no implementation beats by much, where this device's two rates are known."""
         if not (self.bandwidth and self.flops):
             return None
-        return 1e6 * max(work.bytes / self.bandwidth, work.flops / self.flops)
+        return 1e6 * max(work.bytes / self.bandwidth, work.flops * work.bits / 16 / self.flops)
 
 
 H100 = Device("sm_90a", "H100 80GB HBM3", 132, 232448, 50 << 20, 3.1e12, 795e12)

@@ -9,6 +9,10 @@ class InputError(TunerError, ValueError):
     """A malformed shape, config, file or set of tensors."""
 
 
+class UnsupportedError(InputError, NotImplementedError):
+    """An option that is well formed, but that no implementation serves."""
+
+
 class UnknownOperatorError(InputError):
     """A name that no operator has."""
 

@@ -12,6 +12,7 @@ from tuner.spec.config import Config, config_key, to_json
 from tuner.spec.device import Device, Work
 from tuner.spec.errors import InputError
 from tuner.spec.problem import Bucket, Field, Problem, power_of_two_bounds
+from tuner.spec.support import Support
 
 if TYPE_CHECKING:
     import torch
@@ -86,6 +87,8 @@ class Operator(ABC):
     """The search times the first; a winner must hold on all."""
     checked_scenarios: tuple[str, ...] = ()
     """Further inputs that a winner is only verified on."""
+    support: tuple[Support, ...] = ()
+    """What each implementation serves, for `configs` to follow and `tuner ops` to print."""
 
     @abstractmethod
     def configs(self, bucket: Bucket, device: Device) -> Iterable[Config]:
@@ -128,6 +131,10 @@ class Operator(ABC):
         """The error allowed in a row of this output, as a share of the row's scale. None suits its dtype."""
         return None
 
+    def decode(self, output: str, args: Mapping[str, Any]) -> torch.Tensor:
+        """What is held against the reference for this output, such as quantised values times their scales."""
+        return args[output]
+
     def baseline(self, problem: Problem, device: Device) -> Launch | None:
         """The same call in stock PyTorch, for `tuner bench`. It returns its result."""
         return None
@@ -137,7 +144,10 @@ class Operator(ABC):
         return ()
 
     def normalize(self, problem: dict[str, Any]) -> None:
-        """Check fields against each other, and settle in place those that follow from others."""
+        """Check fields against each other, and settle in place those that follow from others.
+
+        A field that is deleted is left out of the key, so an operator can gain one and keep its winners.
+        """
         return None
 
     def bounds(self, field: str, size: int) -> tuple[int, int]:
@@ -158,7 +168,7 @@ class Operator(ABC):
         return problem
 
     def bucket(self, problem: Problem) -> Bucket:
-        fields = sorted(self.fields, key=lambda field: field.name)
+        fields = sorted((f for f in self.fields if f.name in problem), key=lambda field: field.name)
         return Bucket(
             tuple((f.name, problem[f.name]) for f in fields if not f.bucketed),
             tuple((f.name, *self.bounds(f.name, problem[f.name])) for f in fields if f.bucketed),
