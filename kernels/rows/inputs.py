@@ -63,7 +63,7 @@ def reduction_case(variant: Variant, problem: Problem, scenario: str, tensors: T
         "bias": weights[1] if weights[1:] else None,
         "scale": scale,
         "eps": 1e-6,
-        "pdl": extreme,
+        "pdl": not extreme,  # The timed case runs what a call does by default.
     }
     outputs = ("x" if variant.in_place else "out", "residual")[: 1 + variant.add]
     in_place = tuple(name for name in outputs if name != "out")
