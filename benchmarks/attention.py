@@ -8,7 +8,6 @@ Each side starts with an empty compile cache. The sweep's time includes starting
 import os
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -16,6 +15,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 import tuner
+from benchmarks.glu import host_us
 from examples.triton_attention import ATTENTION, CONFIGS, attention_kernel
 from tuner.measure.clock import Clock, synchronize
 from tuner.measure.tensors import SeededTensors
@@ -23,20 +23,10 @@ from tuner.measure.verify import Verifier
 from tuner.spec.problem import parse_shape
 
 SHAPE = "batch=2,heads=32,kv_heads=8,queries=4096,keys=4096"
-# So small that the GPU keeps up with the host.
-TINY = {"batch": 1, "heads": 1, "kv_heads": 1, "queries": 16, "keys": 16}
 TARGETS = {"kernel, us": 1.02, "search, s": 1 / 3, "host, us a call": 1.0}
 
 
-def seconds(call: Callable[[], object], where: torch.device, repeats: int = 1) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    synchronize(where)
-    return (time.perf_counter() - start) / repeats
-
-
-def measure(shape: str, where: torch.device, folder: str, repeats: int = 1000) -> dict[str, list[float]]:
+def measure(shape: str, where: torch.device, folder: str) -> dict[str, list[float]]:
     """Each figure for the sweep, and then for autotune."""
     for name in ("TUNER_URL", "TUNER_REVISION"):
         os.environ.pop(name, None)
@@ -44,7 +34,6 @@ def measure(shape: str, where: torch.device, folder: str, repeats: int = 1000) -
         TUNER_DB=f"{folder}/tuner.db", TUNER_CACHE_DIR=f"{folder}/cache", TRITON_CACHE_DIR=f"{folder}/sweep"
     )
     problem, tensors = ATTENTION.problem(parse_shape(shape)), SeededTensors(where)
-    tiny = ATTENTION.problem({**problem, **TINY})
     report = tuner.sweep(ATTENTION, [problem], device=str(where))
     (result,) = report.results
     if not result.winner:
@@ -53,26 +42,23 @@ def measure(shape: str, where: torch.device, folder: str, repeats: int = 1000) -
     os.environ["TRITON_CACHE_DIR"] = f"{folder}/autotune"
     autotuned = partial(ATTENTION.launch, attention_kernel)
     case = ATTENTION.case(problem, "default", tensors)
-    autotune_s = seconds(case.call(autotuned), where)
+    synchronize(where)
+    start = time.perf_counter()
+    case.call(autotuned)()
+    synchronize(where)
+    autotune_s = time.perf_counter() - start
     print(f"{report.devices[0].name}, {len(CONFIGS)} configs, {dict(problem)}")
-    print(f"sweep: {result.winner.config}\nautotune: {attention_kernel.best_config}")
+    print(f"sweep, in {result.trials} trials: {result.winner.config}")
+    print(f"autotune: {attention_kernel.best_config}")
 
     verifier, sides = Verifier(ATTENTION, problem, case), (ATTENTION, autotuned)
     for side in sides:
         verifier.check(case.call(side))
     samples = Clock(where).time({side: case.call(side) for side in sides}, rounds=60)
-
-    # A tuned call does not count misses, so the tiny shape needs a winner too.
-    tuner.sweep(ATTENTION, [tiny], device=str(where), trials=1)
-    tuner.refresh()
-    calls = [ATTENTION.case(tiny, "default", tensors).call(side) for side in sides]
-    for call in calls:
-        call()
-    rounds = [[1e6 * seconds(call, where, repeats) for call in calls] for _ in range(9)]
     return {
         "kernel, us": [median(samples[side]) for side in sides],
         "search, s": [report.seconds, autotune_s],
-        "host, us a call": [median(times) for times in zip(*rounds, strict=True)],
+        "host, us a call": [host_us(case.call(side)) for side in sides],
     }
 
 
