@@ -112,6 +112,7 @@ def test_inductor_runs_the_winners_for_every_size_and_a_new_revision_compiles_an
     assert called() == {"rmsnorm", "gemm", "grouped_gemm"}
 
 
+@pytest.mark.parametrize("where", DEVICES, indirect=True)
 def test_gradients_are_kept_and_the_backward_is_served_too(where, store):
     for name in SHAPES:
         crown(store, where, name)
@@ -120,7 +121,7 @@ def test_gradients_are_kept_and_the_backward_is_served_too(where, store):
     for function in (compiled, block):
         *leaves, offsets = operands(where)
         outputs = function(*(leaf.requires_grad_() for leaf in leaves), offsets)
-        results.append([*outputs, *torch.autograd.grad(outputs, leaves, [normal(48, 32)] * 2)])
+        results.append([*outputs, *torch.autograd.grad(outputs, leaves, [normal(48, 32, where=where)] * 2)])
     close(*results)
     assert sorted(used) == ["gemm", "grouped_gemm", "grouped_gemm_wgrad"]
 

@@ -59,7 +59,8 @@ class Calls(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def test_one_graph_serves_every_bucket_and_its_ops_pass_opcheck(monkeypatch):
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_one_graph_serves_every_bucket_and_its_ops_pass_opcheck(where, monkeypatch):
     calls = Calls()
 
     def backend(module, inputs):
@@ -73,7 +74,7 @@ def test_one_graph_serves_every_bucket_and_its_ops_pass_opcheck(monkeypatch):
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for rows in (300, 70, 5):
-            same(compiled(*operands("cpu", rows)), everything(*operands("cpu", rows)))
+            same(compiled(*operands(where, rows)), everything(*operands(where, rows)))
     assert {op._opname for op in calls.seen} == set(ops.__all__) - {"elementwise"}
     # opcheck looks for changed arguments with allclose, which PyTorch lacks for FP8.
     allclose = torch.allclose
