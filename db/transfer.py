@@ -1,14 +1,15 @@
 """Export and import: moves results between databases."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, select
+from sqlalchemy import Connection, Select, delete, insert, select
 
 from tuner.db import models, promotion, rows
 from tuner.db.connection import Database
-from tuner.db.documents import Merged, Results, Skipped, TrialData, WinnerData, to_json
+from tuner.db.documents import Measured, Merged, Results, Skipped, TrialData, WinnerData, to_json
 from tuner.db.models import keys
 from tuner.spec.entry import FORMAT, FORMAT_VERSION
 from tuner.spec.errors import InputError
@@ -19,30 +20,49 @@ Item = tuple[str, dict[str, Any]]
 """The list of an export that something belongs in, and its JSON."""
 
 
-def items(connection: Connection, *conditions: ColumnElement[bool], trials: bool) -> Iterator[Item]:
-    """The standing winners, then the trials, in an order that an import into an empty database keeps."""
-    query = select(models.winners, *rows.KEY).join(keys).where(promotion.standing_at(None), *conditions)
-    for row in connection.execute(query.order_by(keys.c.id).execution_options(yield_per=500)).mappings():
-        yield "winners", to_json(row, WinnerData)
+def items(
+    connection: Connection, trials: bool, wanted: Iterable[Key] | None = None, **only: str | None
+) -> Iterator[Item]:
+    """The standing winners, then the trials, in an order that an import into an empty database keeps.
+
+    They are those of the `wanted` keys, or else those that match `only`.
+    """
+    selections = [rows.matching(**only)] if wanted is None else [[rows.is_key(key)] for key in wanted]
+    standing = select(models.winners, *rows.KEY).join(keys).where(promotion.standing_at(None))
+    lists: list[tuple[str, type[Measured], Select[Any]]] = [
+        ("winners", WinnerData, standing.order_by(keys.c.id))
+    ]
     if trials:
-        query = select(models.trials, *rows.KEY).join(keys).where(*conditions).order_by(models.trials.c.id)
-        for row in connection.execute(query.execution_options(yield_per=2000)).mappings():
-            yield "trials", to_json(row, TrialData)
+        tried = select(models.trials, *rows.KEY).join(keys).order_by(models.trials.c.id)
+        lists.append(("trials", TrialData, tried))
+    for (name, kind, query), conditions in product(lists, selections):
+        for row in connection.execute(query.where(*conditions).execution_options(yield_per=500)).mappings():
+            yield name, to_json(row, kind)
 
 
-def export(database: Database, out: TextIO, trials: bool = False, **only: str | None) -> dict[str, int]:
-    """Write one line for each winner and trial, and return the revision and the counts."""
+def export(
+    database: Database,
+    write: Callable[[str], object],
+    trials: bool = False,
+    brief: bool = False,
+    wanted: Iterable[Key] | None = None,
+    **only: str | None,
+) -> dict[str, int]:
+    """Write one line for each winner and trial, and return the revision and the counts.
+
+    `brief` leaves the finals empty.
+    """
     with database.reading() as connection:
         summary = {"revision": promotion.head(connection), "winners": 0, "trials": 0}
-        out.write(
-            f'{{"format":"{FORMAT}","format_version":{FORMAT_VERSION},"revision":{summary["revision"]},\n'
-        )
-        out.write('"winners":[')
-        for kind, data in items(connection, *rows.matching(**only), trials=trials):
+        write(f'{{"format":"{FORMAT}","format_version":{FORMAT_VERSION},"revision":{summary["revision"]},\n')
+        write('"winners":[')
+        for kind, data in items(connection, trials, wanted, **only):
+            if brief and kind == "winners":
+                data["final"] = {"finalists": [], "points": []}
             opening = "," if summary[kind] else '\n],"trials":[' if kind == "trials" else ""
-            out.write(f"{opening}\n{compact(data)}")
+            write(f"{opening}\n{compact(data)}")
             summary[kind] += 1
-        out.write("\n]}\n")
+        write("\n]}\n")
     return summary
 
 

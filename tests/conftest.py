@@ -26,7 +26,8 @@ def private_settings(tmp_path, tmp_path_factory, monkeypatch):
     (cache / "kernels").symlink_to(kernels)
     monkeypatch.setenv("TUNER_DB", f"sqlite:///{tmp_path}/tuner.db")
     monkeypatch.setenv("TUNER_CACHE_DIR", str(cache))
+    monkeypatch.setenv("TUNER_SHIPPED", "0")
     yield
-    for name in ("session", "dispatch", "preload", "misses", "notices"):
+    for name in ("session", "dispatch", "preload", "misses", "notices", "shipped"):
         if module := sys.modules.get(f"tuner.runtime.{name}"):
             module.reset()

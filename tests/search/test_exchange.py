@@ -8,7 +8,7 @@ import pytest
 from tests.support.scale import OLD, key, promote, trial, winner
 from tuner.db.store import Store
 from tuner.search import exchange
-from tuner.spec.records import Provenance
+from tuner.spec.records import Final, Provenance
 
 
 @pytest.fixture
@@ -50,6 +50,23 @@ def test_an_export_round_trips_exactly(any_database, store, exported, command, t
     assert (tmp_path / "again.json").read_bytes() == file.read_bytes()
     assert (store.revision(), store.winner(key())) == (4, winner(4))
     assert store.trials(key())[:2] == [trial(error='é\n"boom"'), trial(time_us=0.1 + 0.2)]
+
+
+def test_a_brief_compressed_export_serves_and_imports(store, exported, command, tmp_path, monkeypatch):
+    exported(winner(2, gpu="H100"))
+    brief, other = tmp_path / "brief.json.gz", ("--db", tmp_path / "other.db")
+    assert command("export", brief, "--brief", "--trials", *other).code == 2
+    assert command("export", brief, "--brief", *other).code == command("import", brief).code == 0
+    assert store.winners() == [replace(winner(2, gpu="H100"), final=Final([], []))]
+    assert command("export", tmp_path / "again.gz", "--brief").code == 0
+    assert (tmp_path / "again.gz").read_bytes() == brief.read_bytes()
+    ask = ("--op", "scale", "--gpu", "H100", "--shape", "rows=8")
+    assert command("lookup", *ask, "--url", brief, "--json").json()["source"] == "tuned"
+    assert command("explain", *ask).code == 0
+    brief.write_bytes(brief.read_bytes()[:-9])
+    assert "not a whole gzip file" in command("import", brief).err
+    monkeypatch.setattr("tuner.runtime.files.MAX_EXPORT_BYTES", (tmp_path / "again.gz").stat().st_size)
+    assert "larger than" in command("import", tmp_path / "again.gz").err
 
 
 def test_sending_twice_changes_nothing(any_database, store, send):

@@ -81,3 +81,25 @@ def command(capsys):
         return Ran(exit_.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def ship(tmp_path, monkeypatch):
+    """Makes the winners given to it those that came with the package."""
+    from tests.support.scale import promote
+    from tuner.db.store import Store
+    from tuner.runtime import shipped
+    from tuner.search.exchange import export_file
+
+    monkeypatch.delenv("TUNER_SHIPPED")
+    monkeypatch.setattr(shipped, "FOLDER", tmp_path / "winners")
+    shipped.FOLDER.mkdir()
+
+    def write(*winners):
+        with Store(db := str(tmp_path / "makers.db")) as store:
+            promote(store, *winners)
+        for arch in {one.key.arch for one in winners}:
+            export_file(shipped.FOLDER / f"{arch}{shipped.SUFFIX}", db, brief=True, arch=arch)
+        shipped.reset()
+
+    return write

@@ -22,17 +22,20 @@ Force = Annotated[bool, typer.Option("--force", help="Replace standing winners, 
 def export(
     file: File,
     trials: Annotated[bool, typer.Option("--trials", help="Write every trial too.")] = False,
+    brief: Annotated[
+        bool, typer.Option("--brief", help="Leave the finals out: all that dispatch needs.")
+    ] = False,
     op: OnlyOp = None,
     arch: OnlyArch = None,
     gpu: OnlyGpu = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Write the standing winners, with their finals, to a JSON file that the runtime can read directly."""
+    """Write the standing winners to a JSON file that the runtime can read. FILE.gz is compressed."""
     from tuner.search.exchange import export_file
     from tuner.spec.labels import counted
 
-    written = export_file(file, db, trials, **only(op, arch, gpu))
+    written = export_file(file, db, trials, brief, **only(op, arch, gpu))
     if as_json:
         print_json(written)
     else:

@@ -13,6 +13,7 @@ from tuner.spec.errors import InputError
 if TYPE_CHECKING:
     from tuner.db.history import Revision
     from tuner.db.store import Store
+    from tuner.spec.entry import Entry
     from tuner.spec.records import Key
 
 app = typer.Typer()
@@ -32,24 +33,34 @@ def show(
         bool, typer.Option("--trials", help="List the trials instead, with their ids.")
     ] = False,
     misses: Annotated[bool, typer.Option("--misses", help="List the noted misses instead.")] = False,
+    shipped: Annotated[bool, typer.Option("--shipped", help="List the package's winners instead.")] = False,
     revision: Annotated[int | None, typer.Option(min=0, help="The winners as they stood then.")] = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """List the standing winners, or the trials, or the misses."""
-    from tuner.db.store import Store
     from tuner.spec.problem import parse_shape
 
-    if trials + misses + (stale or revision is not None) > 1:
-        raise InputError("winners (--stale, --revision), --trials and --misses are three lists: choose one")
+    if trials + misses + shipped + (revision is not None) > 1 or (stale and (trials or misses)):
+        raise InputError(
+            "winners (--stale, --revision), --shipped, --trials and --misses are lists: choose one"
+        )
     wanted, fields = only(op, arch, gpu), parse_shape(shape or "")
+    if shipped:
+        return _show_winners(None, _shipped_entries(wanted), "in the package", fields, stale, as_json)
+    from tuner.db.entries import standing_entries
+    from tuner.db.store import Store
+
     with Store(db, "read") as store:
         if trials:
             _show_trials(store, [key for key in store.searched(**wanted) if key.bucket.fits(fields)], as_json)
         elif misses:
             _show_misses(store, wanted, fields, as_json)
         else:
-            _show_winners(store, revision, wanted, fields, stale, as_json)
+            revision, entries = standing_entries(store, revision, **wanted)
+            _show_winners(
+                revision, entries, f"at revision {revision} of {store.name}", fields, stale, as_json
+            )
 
 
 @app.command()
@@ -100,20 +111,25 @@ def rollback(
         say("Nothing changed: those winners already stand.")
 
 
+def _is_wanted(keyed: Entry | Key, wanted: dict[str, Any]) -> bool:
+    return all(one in (None, getattr(keyed, name)) for name, one in wanted.items())
+
+
+def _shipped_entries(wanted: dict[str, Any]) -> list[Entry]:
+    from tuner.runtime import shipped
+
+    return [
+        one for arch in shipped.architectures() for one in shipped.winners(arch) if _is_wanted(one, wanted)
+    ]
+
+
 def _show_winners(
-    store: Store,
-    revision: int | None,
-    wanted: dict[str, Any],
-    fields: dict[str, str],
-    stale: bool,
-    as_json: bool,
+    revision: int | None, entries: list[Entry], place: str, fields: dict[str, str], stale: bool, as_json: bool
 ) -> None:
-    from tuner.db.entries import standing_entries
     from tuner.runtime.resolution import is_stale
     from tuner.spec.keys import read_ranges
     from tuner.spec.labels import bucket_label, counted, fields_text, ratio_label, time_label
 
-    revision, entries = standing_entries(store, revision, **wanted)
     entries.sort(key=lambda one: (one[:5], read_ranges(one.ranges)))
     judged = (
         (one, is_stale(one.op, one.source_hash, one.toolchain))
@@ -141,7 +157,7 @@ def _show_winners(
                 for one, outdated in shown
             ),
         )
-    say(f"{counted(len(shown), 'winner')} at revision {revision} of {store.name}.")
+    say(f"{counted(len(shown), 'winner')} {place}.")
 
 
 def _show_trials(store: Store, keys: list[Key], as_json: bool) -> None:
@@ -174,12 +190,7 @@ def _show_misses(store: Store, wanted: dict[str, Any], fields: dict[str, str], a
     from tuner.search.wanted import wanted as all_misses
     from tuner.spec.labels import bucket_label, time_label
 
-    misses = [
-        miss
-        for miss in all_misses(store)
-        if miss.key.bucket.fits(fields)
-        and all(one in (None, getattr(miss.key, name)) for name, one in wanted.items())
-    ]
+    misses = [one for one in all_misses(store) if one.key.bucket.fits(fields) and _is_wanted(one.key, wanted)]
     if as_json:
         print_json([miss.to_json() for miss in misses])
     elif misses:

@@ -80,7 +80,7 @@ def explain(
 
 @app.command()
 def ops(op: AnyOp = None, as_json: Json = False) -> None:
-    """List the operators, with the fields of their shapes and the defaults."""
+    """List the operators, with the fields of their shapes and what each implementation serves."""
     from tuner.spec import registry
     from tuner.spec.labels import value_text
 
@@ -99,6 +99,9 @@ def ops(op: AnyOp = None, as_json: Json = False) -> None:
             for one in operator.fields
         )
         print_table(("Field", "Default", "Values"), rows)
+        if operator.support:
+            served = ((s.impl, s.arch, ", ".join(s.dtypes) or "any", s.limits) for s in operator.support)
+            print_table(("Implementation", "Architecture", "dtype", "Limits"), served)
         say("")
 
 
@@ -153,7 +156,8 @@ def _choose(
 
 def _declaration(op: Operator) -> dict[str, Any]:
     fields = [{**asdict(field), "kind": field.kind.__name__} for field in op.fields]
-    return {"name": op.name, "version": op.version, "fields": fields}
+    support = [{"impl": s.impl, "arch": s.arch, "dtypes": s.dtypes, "limits": s.limits} for s in op.support]
+    return {"name": op.name, "version": op.version, "fields": fields, "support": support}
 
 
 def _print_choice(choice: Choice, device: Device) -> None:
@@ -164,9 +168,8 @@ def _print_choice(choice: Choice, device: Device) -> None:
     say(f"source    {choice.source}{' (stale)' * choice.stale}: {_TIERS[choice.source]}")
     say(f"device    {device.name or 'any model'} ({device.arch})")
     if choice.origin:
-        say(
-            f"winner    {time_label(choice.time_us)} for {bucket_label(choice.origin)} on {choice.origin.gpu}"
-        )
+        where = choice.origin.gpu + ", shipped with the package" * choice.shipped
+        say(f"winner    {time_label(choice.time_us)} for {bucket_label(choice.origin)} on {where}")
     say(f"revision  {choice.revision}")
 
 
@@ -177,11 +180,12 @@ def _print_reasons(report: dict[str, Any]) -> None:
         if code:
             say(f"{title:10}source {code['source_hash']}, {code['toolchain']}")
     for one in report["skipped"]:
-        say(f"skipped   {fields_text(one['config'])} from {one['gpu']}: {one['reason']}")
+        origin = one["gpu"] + " (shipped)" * one["shipped"]
+        say(f"skipped   {fields_text(one['config'])} from {origin}: {one['reason']}")
     if evidence := report["evidence"]:
         say(f"trials    {fields_text(evidence['trials']) or 'none kept here'}")
+    if evidence and (scores := [one["score_us"] for one in evidence["finalists"]]):
         say(f"\nThe final, at {len(evidence['points'])} points:")
-        scores = [one["score_us"] for one in evidence["finalists"]]
         print_table(
             ("Config", "Time", "Against the best", "Samples"),
             (
@@ -194,6 +198,8 @@ def _print_reasons(report: dict[str, Any]) -> None:
                 for one in evidence["finalists"]
             ),
         )
+    elif report["shipped"]:
+        say("A shipped winner comes without its final. A sweep of this shape makes a winner of your own.")
     elif report["winner"]:
         say("The final and the trials are in the database that it came from: give that with --db.")
     say("\nThe cost model's order:")

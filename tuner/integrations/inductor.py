@@ -23,7 +23,7 @@ from tuner.kernels.grouped.checks import call_shape
 from tuner.kernels.rows.checks import check_reduction
 from tuner.kernels.rows.operators import RMSNORM
 from tuner.ops import rmsnorm  # noqa: F401  (The import defines torch.ops.tuner.)
-from tuner.runtime import session
+from tuner.runtime import session, shipped
 from tuner.runtime.devices import describe
 from tuner.spec import registry
 from tuner.spec.dtypes import dtype_name
@@ -62,7 +62,9 @@ class TunedCalls(CustomGraphPass):
         gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
         for device in dict.fromkeys(map(describe, [torch.device("cpu"), *gpus])):
             snapshot = session.current().snapshot(device.arch, device.name)
-            state += [snapshot.revision, sorted(repr(one) for one in snapshot if one.op in _OPERATORS)]
+            state.append(snapshot.revision)
+            for winners in (snapshot, shipped.winners(device.arch)):
+                state.append(sorted(repr(one) for one in winners if one.op in _OPERATORS))
         return hashlib.sha256(repr(state).encode()).hexdigest()
 
 

@@ -1,9 +1,46 @@
-"""Writes files that others may be reading."""
+"""Opens exports, and writes files that others may be reading."""
 
+import gzip
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+
+from tuner.spec.errors import InputError
+
+MAX_EXPORT_BYTES = 1 << 30
+
+
+def _is_compressed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def read_export(path: Path) -> bytes:
+    """The JSON of an export. Every failure is an `InputError`, which does not name the file."""
+    too_large = InputError("it is larger than 1 GiB: export it in parts, with --op or --gpu")
+    try:
+        if path.stat().st_size > MAX_EXPORT_BYTES:
+            raise too_large
+        with (gzip.open if _is_compressed(path) else open)(path, "rb") as file:
+            content = file.read(MAX_EXPORT_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            getattr(error, "strerror", None) or f"it is not a whole gzip file ({error})"
+        ) from None
+    if len(content) > MAX_EXPORT_BYTES:
+        raise too_large
+    return content
+
+
+@contextmanager
+def writing_export(path: Path) -> Iterator[Callable[[str], object]]:
+    """A function that adds text to the export, which appears once it is whole."""
+    with replacing(path.resolve()) as partial, partial.open("wb") as file:
+        # With no name or time in its header, the same winners give the same bytes.
+        layer = gzip.GzipFile("", "wb", 6, file, mtime=0) if _is_compressed(path) else nullcontext(file)
+        with layer as out:
+            yield lambda text: out.write(text.encode())
 
 
 @contextmanager

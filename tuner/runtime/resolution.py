@@ -1,9 +1,10 @@
 """From a bucket and a device to a choice. The command, the function, dispatch and the service share it."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from tuner.runtime import shipped
 from tuner.runtime.snapshot import Snapshot, serving
 from tuner.spec import registry
 from tuner.spec.choice import Choice, FrozenConfig, Source
@@ -27,6 +28,7 @@ class Verdict:
     """What resolution made of one stored winner: its config, or why it was skipped."""
 
     entry: Entry
+    shipped: bool
     config: Config | None
     skipped: str | None = None
 
@@ -35,20 +37,21 @@ def resolve(snapshot: Snapshot, op: Operator, bucket: Bucket, device: Device) ->
     for verdict in consider(snapshot, op, bucket, device):
         if verdict.config is not None:
             stale = verdict.entry.provenance != provenance(op)
-            return _choice(snapshot, verdict.entry, verdict.config, bucket, device, stale)
+            return _choice(snapshot, verdict, bucket, device, stale)
     return Choice(FrozenConfig(op.ranked(bucket, device)[0]), "heuristic", bucket, None, snapshot.revision)
 
 
 def consider(snapshot: Snapshot, op: Operator, bucket: Bucket, device: Device) -> Iterator[Verdict]:
-    """The stored winners that could answer, the most fitting first."""
-    family = snapshot.families.get((op.name, op.version, device.arch, exact_text(bucket)), [])
-    for entry in _nearest_first(family, bucket.ranges, device):
+    """The winners that could answer, the most fitting first. The user's own precede equal shipped ones."""
+    family = op.name, op.version, device.arch, exact_text(bucket)
+    own = snapshot.families.get(family, [])
+    for entry, is_shipped in _nearest_first(own, shipped.family(family), bucket.ranges, device):
         if entry.source_hash != provenance(op).source_hash and not op.space_tested:
-            yield Verdict(entry, None, "the operator's source has changed since it was verified")
+            yield Verdict(entry, is_shipped, None, "the operator's source has changed since it was verified")
         elif (config := op.restore(json.loads(entry.config), bucket, device)) is None:
-            yield Verdict(entry, None, "its config is not legal for this bucket and device")
+            yield Verdict(entry, is_shipped, None, "its config is not legal for this bucket and device")
         else:
-            yield Verdict(entry, config)
+            yield Verdict(entry, is_shipped, config)
 
 
 def provenance_here(name: str) -> Provenance | None:
@@ -85,9 +88,9 @@ def resolve_stored(snapshot: Snapshot, name: str, shape: Mapping[str, object], d
         stored = (read_ranges(entry.ranges) for entry in entries)
         holding = (one for one in stored if all(low <= sizes.get(f, 0) <= high for f, low, high in one))
         ranges = next(holding, tuple((f, *power_of_two_bounds(size)) for f, size in sizes.items()))
-        for entry in _nearest_first(entries, ranges, device):
+        for entry, _ in _nearest_first(entries, [], ranges, device):
             bucket = Bucket(entry.key.bucket.exact, ranges)
-            return _choice(snapshot, entry, json.loads(entry.config), bucket, device, stale=False)
+            return _choice(snapshot, Verdict(entry, False, json.loads(entry.config)), bucket, device, False)
     raise UnknownOperatorError(f"{name} is not built in, and has no winner near this shape on {device.arch}")
 
 
@@ -106,15 +109,19 @@ def _fit(entry: Entry, shape: Mapping[str, object]) -> dict[str, int] | None:
     return {name: max(int(Field(name, minimum=0).read(shape.get(name))), 1) for name in sized}
 
 
-def _nearest_first(family: Iterable[Entry], ranges: Ranges, device: Device) -> list[Entry]:
+def _nearest_first(
+    own: list[Entry], packaged: list[Entry], ranges: Ranges, device: Device
+) -> list[tuple[Entry, bool]]:
+    """Each near winner, with whether it is one of the packaged."""
     ranked = []
-    for entry in serving(family, device.name):
-        theirs = read_ranges(entry.ranges)
-        if (apart := distance(theirs, ranges)) <= NEAR:
-            foreign = entry.gpu != device.name
-            unlike = _sm_gap(entry, device) if foreign else 0
-            ranked.append((theirs != ranges, apart, foreign, unlike, theirs, entry))
-    return [rank[-1] for rank in sorted(ranked)]
+    for is_shipped, family in ((False, own), (True, packaged)):
+        for entry in serving(family, device.name):
+            theirs = read_ranges(entry.ranges)
+            if (apart := distance(theirs, ranges)) <= NEAR:
+                foreign = entry.gpu != device.name
+                unlike = _sm_gap(entry, device) if foreign else 0
+                ranked.append((theirs != ranges, apart, foreign, unlike, is_shipped, theirs, entry))
+    return [(entry, is_shipped) for *_, is_shipped, _, entry in sorted(ranked)]
 
 
 def _sm_gap(entry: Entry, device: Device) -> int:
@@ -124,9 +131,9 @@ def _sm_gap(entry: Entry, device: Device) -> int:
         return device.sm_count
 
 
-def _choice(
-    snapshot: Snapshot, entry: Entry, config: Config, bucket: Bucket, device: Device, stale: bool
-) -> Choice:
-    origin = entry.key
+def _choice(snapshot: Snapshot, verdict: Verdict, bucket: Bucket, device: Device, stale: bool) -> Choice:
+    origin, config = verdict.entry.key, FrozenConfig(verdict.config or {})
     source: Source = "tuned" if (origin.gpu, origin.bucket) == (device.name, bucket) else "nearest"
-    return Choice(FrozenConfig(config), source, bucket, entry.time_us, snapshot.revision, stale, origin)
+    return Choice(
+        config, source, bucket, verdict.entry.time_us, snapshot.revision, stale, origin, verdict.shipped
+    )

@@ -73,7 +73,9 @@ class Session:
         copy = self.source.copy(arch, gpu, self.pin)
         if copy is None and self.pin is not None:
             raise StorageError(f"cannot read the pinned revision {self.pin}: {self.failure}")
-        instead = "the heuristic" if copy is None else f"the copy of revision {copy.revision} on disk"
+        instead = "the heuristic and any shipped winners"
+        if copy is not None:
+            instead = f"the copy of revision {copy.revision} on disk"
         warn_once("source", f"{self.failure}. Using {instead}.")
         return Snapshot() if copy is None else copy
 
@@ -85,9 +87,7 @@ class Session:
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             # If the operator is at fault, this raises again.
             choice = resolve(Snapshot(snapshot.revision), op, bucket, device)
-            warn_once(
-                "source", f"a stored winner of {op.name} is corrupt ({error!r:.200}). Using the heuristic."
-            )
+            warn_once("source", f"a stored winner of {op.name} is corrupt ({error!r:.200}). Passing it over.")
             return choice
 
     def _lookup(self, op: str | Operator, arch: str | None, gpu: str | None, /, **shape: object) -> Choice:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
-from tuner.runtime.files import replacing
+from tuner.runtime.files import read_export, replacing
 from tuner.runtime.snapshot import Snapshot, etag
 from tuner.spec import settings
 from tuner.spec.errors import InputError, StorageError, TunerError
@@ -110,10 +110,10 @@ class Source:
         elif "://" in given or "@" in given.partition("/")[0]:
             raise InputError("TUNER_URL must be http://HOST:PORT or an exported file: a database is TUNER_DB")
         try:
-            content = Path(given).expanduser().read_bytes()
+            content = read_export(Path(given).expanduser())
             return _tagged(etag([content]), have, lambda: Snapshot.decode(content).for_device(arch, gpu))
-        except (OSError, InputError) as error:
-            raise StorageError(f"cannot use the file {given}: {getattr(error, 'strerror', error)}") from None
+        except InputError as error:
+            raise StorageError(f"cannot use the file {given}: {error}") from None
 
     def _read_database(
         self, arch: str, gpu: str | None, revision: int | None, have: Snapshot | None

@@ -11,19 +11,27 @@ from tuner.db import rows, transfer
 from tuner.db.connection import Database
 from tuner.db.documents import Merged, Results, describe
 from tuner.runtime.client import Client
-from tuner.runtime.files import replacing
+from tuner.runtime.files import read_export, writing_export
 from tuner.runtime.resolution import provenance_here
 from tuner.runtime.snapshot import read_document
 from tuner.spec import settings
 from tuner.spec.errors import InputError, StorageError
 from tuner.spec.records import Key
 
-MAX_FILE_BYTES = 1 << 30
 _BATCH_BYTES = 4 << 20
 
 
-def export_file(path: Path, db: str | None, trials: bool, **only: str | None) -> dict[str, int]:
+def export_file(
+    path: Path,
+    db: str | None,
+    trials: bool = False,
+    brief: bool = False,
+    keys: Iterable[Key] | None = None,
+    **only: str | None,
+) -> dict[str, int]:
     """An earlier file is replaced only by a whole new one, so a runtime may be reading it."""
+    if trials and brief:
+        raise InputError("--brief leaves the evidence out, and --trials adds to it: choose one")
     with Database(db, "read") as database:
         if database.absent:
             raise InputError(f"there is no database at {database.name}: run a sweep first, or set TUNER_DB")
@@ -32,8 +40,8 @@ def export_file(path: Path, db: str | None, trials: bool, **only: str | None) ->
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file: name one")
         try:
-            with replacing(path.resolve()) as partial, partial.open("w", encoding="ascii") as out:
-                return transfer.export(database, out, trials, **only)
+            with writing_export(path) as write:
+                return transfer.export(database, write, trials, brief, keys, **only)
         except OSError as error:
             raise StorageError(f"cannot write {path}: {error.strerror}") from None
 
@@ -41,15 +49,11 @@ def export_file(path: Path, db: str | None, trials: bool, **only: str | None) ->
 def import_file(path: Path, db: str | None, force: bool) -> Merged:
     """The whole file is checked before the database is opened."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(
-                f"it is larger than {MAX_FILE_BYTES >> 30} GiB: export it in parts, with --op or --gpu"
-            )
-        results = Results.model_validate(read_document(path.read_bytes()))
+        results = Results.model_validate(read_document(read_export(path)))
     except ValidationError as error:
         raise InputError(f"cannot import {path}: {describe(error.errors())}") from None
-    except (OSError, InputError) as error:
-        raise InputError(f"cannot import {path}: {getattr(error, 'strerror', error)}") from None
+    except InputError as error:
+        raise InputError(f"cannot import {path}: {error}") from None
     with Database(db) as database:
         return transfer.merge(database, results, provenance_here, "import", rows.storable(path.name), force)
 
@@ -73,10 +77,8 @@ def push(
             "pushing changes winners, which needs the service's TUNER_PUBLISH_TOKEN: set it here"
         )
     client, total = Client(str(url), token, timeout=150), Merged(revision=0)
-    selections = [rows.matching(**only)] if keys is None else [[rows.is_key(key)] for key in keys]
     with database.reading() as connection:
-        items = (item for wanted in selections for item in transfer.items(connection, *wanted, trials=True))
-        for batch in _batches(items):
+        for batch in _batches(transfer.items(connection, True, keys, **only)):
             try:
                 merged = Merged.model_validate_json(
                     client.post("/v1/results", batch, {"force": force}) or b""

@@ -26,16 +26,17 @@ def explanation(
         if verdict.skipped is None:
             winner = verdict.entry
             break
-        skipped.append({**verdict.entry.to_json(), "reason": verdict.skipped})
+        skipped.append({**verdict.entry.to_json(), "shipped": verdict.shipped, "reason": verdict.skipped})
     ranked = op.ranked(choice.bucket, device)[:_RANKED]
     return {
         **choice.to_json(),
+        "shipped": choice.shipped,
         "arch": device.arch,
         "gpu": device.name,
         "winner": winner.to_json() if winner else None,
         "here": asdict(provenance(op)),
         "skipped": skipped,
-        "evidence": _evidence(source, winner, snapshot.revision) if winner else None,
+        "evidence": _evidence(source, winner, snapshot.revision) if winner and not choice.shipped else None,
         "ranked": [
             {"config": to_json(one), "cost": op.cost(one, choice.bucket.upper, device)} for one in ranked
         ],

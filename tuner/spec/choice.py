@@ -40,6 +40,8 @@ class Choice:
     stale: bool = False
     origin: Key | None = None
     """The key of the winner that answered."""
+    shipped: bool = False
+    """Whether that winner came with the package, and so belongs to no revision."""
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -49,7 +49,6 @@ _NOISE = re.compile(r"\((R|TM)\)|\b(NVIDIA|TESLA|GEFORCE)\b|(CPU )?@.*")
 
 
 @lru_cache(maxsize=1024)
-@lru_cache(maxsize=256)
 def model_name(given: str) -> str:
     """The name that winners are stored under: the same for `h100-sxm5` and `NVIDIA H100 80GB HBM3`."""
     words = _NOISE.sub(" ", re.sub(r"[_-]", " ", given.upper())).split()

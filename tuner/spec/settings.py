@@ -6,6 +6,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from tuner.spec.errors import InputError
+from tuner.spec.problem import Field
 
 _APP = "cutedsl-tuner"
 MAX_REVISION = 2**31 - 1
@@ -30,6 +31,10 @@ def database_url() -> str:
 def source_url() -> str | None:
     """Where the runtime reads winners, if not from the database: a service or an exported file."""
     return _given("TUNER_URL")
+
+
+def uses_shipped() -> bool:
+    return bool(Field("TUNER_SHIPPED", bool).read(_given("TUNER_SHIPPED") or True))
 
 
 def is_service(url: str | None) -> bool:

@@ -1,0 +1,197 @@
+"""Sweeps the winners that ship with the package on this machine's GPU, and writes their file again.
+
+    python -m scripts.ship_winners [PART...] [--budget 5m] [--trials 10] [--db FILE] [--out FOLDER]
+
+It starts from the shipped winners, and sweeps only the buckets of the parts that have none for this GPU and
+this kernel source. When the budget ends it writes what it has, so the same command goes on from there. With
+no part it needs no GPU: it drops the winners that no longer serve, takes in those of --db, and reports.
+"""
+
+import argparse
+import json
+import math
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import tuner
+from tuner.db.entries import standing_entries
+from tuner.db.store import Store
+from tuner.integrations.models import DEFAULT_MAX_TOKENS, model_problems
+from tuner.runtime import shipped
+from tuner.runtime.devices import find_device
+from tuner.runtime.resolution import consider
+from tuner.runtime.snapshot import Snapshot
+from tuner.search.exchange import export_file, import_file
+from tuner.search.jobs import Result, read_seconds
+from tuner.spec import registry
+from tuner.spec.entry import Entry
+from tuner.spec.errors import InputError, TunerError
+from tuner.spec.gpus import named
+from tuner.spec.labels import bucket_label
+from tuner.spec.operator import Operator
+from tuner.spec.problem import Bucket, Problem
+from tuner.spec.provenance import source_hash
+
+Target = tuple[Operator, Problem]
+Plan = dict[tuple[str, int, Bucket], tuple[str, Operator, Problem]]
+"""For each operator, version and bucket: its part, and the problem to tune."""
+
+MAX_BYTES = 300_000
+_SIZES = ("num_experts", "num_experts_per_tok", "hidden_size", "moe_intermediate_size")
+MODELS = [
+    {"model_type": kind, **dict(zip(_SIZES, sizes, strict=True))}
+    for kind, *sizes in (
+        ("qwen3_moe", 128, 8, 2048, 768),
+        ("gpt_oss", 32, 4, 2880, 2880),
+        ("qwen3_next", 512, 10, 2048, 512),
+        ("mixtral", 8, 2, 4096, 14336),
+    )
+]
+_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+NORM_WIDTHS = (4096, 2048, 2880, 5120, 7168, 8192)
+_TOKENS = [1 << power for power in range(DEFAULT_MAX_TOKENS.bit_length())]
+
+
+def _layers(more: dict[str, Any], train: bool = False) -> Iterator[Target]:
+    with TemporaryDirectory() as folder:
+        for config in MODELS:
+            Path(folder, "config.json").write_text(json.dumps(config | more))
+            yield from model_problems(folder, train=train)
+
+
+def _plain_calls() -> Iterator[Target]:
+    """`grouped_gemm_glu(x, w, offsets)` with no options."""
+    op = registry.get("grouped_gemm_glu")
+    for experts, top_k, k, n in ([config[name] for name in _SIZES] for config in MODELS):
+        for tokens in _TOKENS:
+            yield op, op.problem({"experts": experts, "k": k, "n": n, "rows": tokens * top_k})
+
+
+def _norms() -> Iterator[Target]:
+    for cols in NORM_WIDTHS:
+        for op in map(registry.get, ("rmsnorm", "fused_add_rmsnorm")):
+            yield from ((op, op.problem({"rows": rows, "cols": cols})) for rows in _TOKENS)
+
+
+PARTS: dict[str, Callable[[], Iterable[Target]]] = {
+    "forward": lambda: _layers({}),
+    "glu": _plain_calls,
+    "norms": _norms,
+    "fp8": lambda: _layers(_FP8),
+    "train": lambda: _layers({}, train=True),
+}
+"""A bucket belongs to the first part that has it."""
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def plan() -> Plan:
+    planned: Plan = {}
+    for part, targets in PARTS.items():
+        for op, problem in targets():
+            planned.setdefault((op.name, op.version, op.bucket(problem)), (part, op, problem))
+    return planned
+
+
+def serves(entry: Entry) -> bool:
+    """Whether resolution would use this winner of a known operator for its own bucket and GPU."""
+    op, device = registry.get(entry.op), named(entry.arch, entry.gpu)
+    first = next(consider(Snapshot(0, [entry]), op, entry.key.bucket, device), None)
+    return first is not None and first.entry is entry and first.skipped is None
+
+
+def fit_to_ship(db: str, planned: Plan) -> dict[Entry, str]:
+    """The database's planned winners that serve, each with its part, in the order of the plan."""
+    with Store(db) as store:
+        places = {entry: (entry.op, entry.version, entry.key.bucket) for entry in standing_entries(store)[1]}
+    order = {place: number for number, place in enumerate(planned)}
+    entries = [entry for entry, place in places.items() if place in planned and serves(entry)]
+    entries.sort(key=lambda entry: (entry.gpu, order[places[entry]]))
+    return {entry: planned[places[entry]][0] for entry in entries}
+
+
+def sweep(db: str, planned: Plan, parts: list[str], trials: int, deadline: float, scratch: Path) -> None:
+    """One sweep for all parts, so that its workers start once and compile ahead of the GPU."""
+    device = find_device()
+    mine = [entry for entry in fit_to_ship(db, planned) if entry.gpu == device.name]
+    done = {(one.op, one.key.bucket) for one in mine if one.source_hash == source_hash(registry.get(one.op))}
+    left = [
+        {"op": op.name, **problem}
+        for wanted in dict.fromkeys(parts)
+        for (name, _, bucket), (part, op, problem) in planned.items()
+        if part == wanted and (name, bucket) not in done
+    ]
+    print(f"{len(left)} buckets to sweep on {device.name}", flush=True)
+
+    def watch(event: object) -> None:
+        if isinstance(event, Result) and not event.winner:
+            print(f"no winner for {event.key.op} {bucket_label(event.key)}: {event.error}", flush=True)
+        if time.monotonic() > deadline:
+            raise _OutOfTime
+
+    if left:
+        (workload := scratch / "workload.json").write_text(json.dumps(left))
+        with suppress(_OutOfTime):
+            tuner.sweep(workload=workload, trials=trials, db=db, progress=watch)
+
+
+def write(db: str, planned: Plan, out: Path) -> None:
+    entries = fit_to_ship(db, planned)
+    for arch in {entry.arch for entry in entries} | set(shipped.architectures()):
+        path, keys = out / f"{arch}{shipped.SUFFIX}", [one.key for one in entries if one.arch == arch]
+        if keys and (arch != "cpu" or out != shipped.FOLDER):
+            out.mkdir(parents=True, exist_ok=True)
+            export_file(path, db, brief=True, keys=keys)
+            print(f"{path}: {len(keys)} winners in {path.stat().st_size:,} bytes")
+            if path.stat().st_size > MAX_BYTES:
+                raise InputError(f"{path} is larger than {MAX_BYTES:,} bytes: plan fewer buckets")
+        else:
+            path.unlink(missing_ok=True)
+    totals = Counter(part for part, _, _ in planned.values())
+    for (gpu, part), count in Counter((entry.gpu, part) for entry, part in entries.items()).items():
+        print(f"  {gpu}, {part}: {count} of {totals[part]}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    start = time.monotonic()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"in the order to sweep: {', '.join(PARTS)}")
+    parser.add_argument("--budget", help="stop sweeping after this long")
+    parser.add_argument("--trials", type=int, default=10, help="for each bucket")
+    parser.add_argument(
+        "--db", help="keep the trials and finals here; they also speed up another GPU's sweep"
+    )
+    parser.add_argument("--out", type=Path, default=shipped.FOLDER, help="instead of the package's folder")
+    args = parser.parse_args(argv)
+    if unknown := set(args.parts) - set(PARTS):
+        raise InputError(f"there is no part {unknown.pop()!r}: choose from {', '.join(PARTS)}")
+    out = shipped.FOLDER if args.out.resolve() == shipped.FOLDER.resolve() else args.out
+    if args.parts and out == shipped.FOLDER and find_device().is_cpu:
+        raise InputError("a CPU's winners are not shipped: run this on a GPU, or give --out to rehearse")
+    deadline = start + (read_seconds("the budget", args.budget) if args.budget else math.inf)
+    planned = plan()
+    with TemporaryDirectory() as scratch:
+        db = args.db or f"{scratch}/shipped.db"
+        for folder in dict.fromkeys([out, shipped.FOLDER]):
+            for path in folder.glob(f"*{shipped.SUFFIX}"):
+                import_file(path, db, force=False)
+        try:
+            if args.parts:
+                sweep(db, planned, args.parts, args.trials, deadline, Path(scratch))
+        finally:
+            write(db, planned, out)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except TunerError as error:
+        sys.exit(str(error))

@@ -1,0 +1,73 @@
+"""The script that writes the shipped winners, and the files that it has written."""
+
+from dataclasses import replace
+
+import pytest
+
+from scripts import ship_winners
+from tests.support.scale import OLD, SCALE, promote, winner
+from tuner.runtime import shipped
+from tuner.runtime.devices import find_device
+from tuner.search.exchange import import_file
+from tuner.spec import registry
+from tuner.spec.errors import InputError
+
+
+@pytest.fixture
+def small_plan(monkeypatch):
+    def part(*sizes):
+        return lambda: [(SCALE, SCALE.problem({"rows": rows})) for rows in sizes]
+
+    monkeypatch.setattr(ship_winners, "PARTS", {"first": part(4, 8), "second": part(8, 16, 32)})
+
+
+@pytest.mark.parametrize("arch", shipped.architectures())
+def test_every_shipped_winner_still_serves(arch, monkeypatch):
+    """If this fails, `python -m scripts.ship_winners` drops the dead ones, and a sweep replaces them."""
+    monkeypatch.delenv("TUNER_SHIPPED")
+    path, whole = shipped.FOLDER / f"{arch}{shipped.SUFFIX}", shipped.winners(arch)
+    assert arch != "cpu" and path.stat().st_size <= ship_winners.MAX_BYTES
+    assert import_file(path, None, force=False).promoted == len(whole) > 0
+    assert {one: shipped.family(one) for one in whole.families} == whole.families
+    assert [entry.key for entry in whole if not ship_winners.serves(entry)] == []
+
+
+def test_the_plan_has_every_token_bucket_of_the_four_models():
+    planned, glu = ship_winners.plan(), registry.get("grouped_gemm_glu")
+    oss = {"experts": 32, "k": 2880, "n": 2880, "activation": "swiglu_clamped", "layout": "interleaved"}
+    oss |= {"w_major": "n", "bias": True, "gather": True}
+    for part, shape in (("forward", oss), ("glu", {"experts": 8, "k": 4096, "n": 14336})):
+        for rows in (4, 100, 65536):
+            assert planned[glu.name, glu.version, glu.bucket(glu.problem({**shape, "rows": rows}))][0] == part
+
+
+def test_only_planned_winners_that_serve_are_written(ship, small_plan, store):
+    ship(winner(2, 4, gpu="H100"), winner(3, 8, gpu="H100"), winner(2, 16, gpu="H100", code=OLD))
+    outdated = replace(winner(rows=32, gpu="H200"), key=replace(winner(rows=32, gpu="H200").key, version=0))
+    promote(store, winner(4, 8, gpu="H200"), winner(4, 999, gpu="H200"), winner(4, 8), outdated)
+    ship_winners.main(["--db", store.name])
+    assert shipped.architectures() == ["sm_90a"]
+    shipped.reset()
+    kept = [(one.gpu[:4], one.key.bucket.upper["rows"]) for one in shipped.winners("sm_90a")]
+    assert kept == [("H100", 4), ("H200", 8)]
+
+
+def test_a_sweep_goes_on_where_the_last_one_stopped(ship, monkeypatch, tmp_path, capsys):
+    op = registry.get("moe_combine")
+    targets = [(op, op.problem({"tokens": tokens, "top_k": 2, "cols": 64})) for tokens in (1, 2, 4)]
+    monkeypatch.setattr(ship_winners, "PARTS", {"first": lambda: targets[:1], "second": lambda: targets})
+
+    def run(*args):
+        ship_winners.main([*args, "--trials", "1", "--out", str(tmp_path / "out")])
+        return capsys.readouterr().out
+
+    assert "first: 1 of 1" in run("first")
+    assert "second:" not in run("second", "--budget", "0.001s")
+    last = run("first", "second")
+    assert last.startswith("2 buckets") and "3 winners" in last and not shipped.architectures()
+
+
+def test_a_cpu_sweeps_nothing_into_the_package(ship, monkeypatch):
+    monkeypatch.setattr(ship_winners, "find_device", lambda: find_device("cpu"))
+    with pytest.raises(InputError, match="not shipped"):
+        ship_winners.main(["forward"])

@@ -1,0 +1,66 @@
+"""The winners that ship with the package: a brief, compressed export for each architecture that has any."""
+
+import re
+from functools import cache, lru_cache
+from pathlib import Path
+
+from tuner.runtime.files import read_export
+from tuner.runtime.notices import warn_once
+from tuner.runtime.snapshot import Family, Snapshot
+from tuner.spec import settings
+from tuner.spec.entry import Entry
+from tuner.spec.errors import InputError
+
+FOLDER = Path(__file__).parents[1] / "winners"
+SUFFIX = ".json.gz"
+
+
+def architectures() -> list[str]:
+    return sorted(path.name.removesuffix(SUFFIX) for path in FOLDER.glob(f"*{SUFFIX}"))
+
+
+def winners(arch: str) -> Snapshot:
+    """All of an architecture's. It is empty if there is no such file, or TUNER_SHIPPED is off."""
+    return _decode(arch, _content(arch))
+
+
+@lru_cache(4096)
+def family(wanted: Family) -> list[Entry]:
+    """An export has a line for each winner, so only the few lines that may be wanted are parsed."""
+    op, _, arch, exact = wanted
+    if not (content := _content(arch)):
+        return []
+    lines = re.findall(rb'\n(\{"op":"%s",.*\})' % re.escape(op.encode()), content)
+    for field in exact[1:-1].encode().split(b","):
+        lines = [line for line in lines if field in line]
+    head = content[: content.find(b"[") + 1]
+    return _decode(arch, head + b",".join(lines) + b"]}").families.get(wanted, [])
+
+
+def reset() -> None:
+    for remembered in (family, _content):
+        remembered.cache_clear()
+
+
+@cache
+def _content(arch: str) -> bytes:
+    path = FOLDER / f"{arch}{SUFFIX}"
+    if not (settings.uses_shipped() and path.exists()):
+        return b""
+    try:
+        return read_export(path) or b" "  # An empty file is a damaged one.
+    except InputError as error:
+        _warn(arch, error)
+        return b""
+
+
+def _decode(arch: str, content: bytes) -> Snapshot:
+    try:
+        return Snapshot.decode(content) if content else Snapshot()
+    except InputError as error:
+        _warn(arch, error)
+        return Snapshot()
+
+
+def _warn(arch: str, error: InputError) -> None:
+    warn_once("shipped", f"cannot use the shipped winners of {arch}: {error}. Install this package again.")
