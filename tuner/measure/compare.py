@@ -29,15 +29,20 @@ class Expected:
         norms = _norms(rows)
         self._finite = bool(norms.isfinite().all())
         self._scales = _shared(norms if self._finite else _norms(rows.nan_to_num(0, 0, 0)), rows.shape[1])
+        self._accepted: Tensor | None = None
 
     def mismatch(self, actual: Tensor) -> str | None:
         """What is wrong with `actual`, if anything.
 
         In each row, the largest error is held against the largest value, which finds one bad element, and
-        the error's length against the row's, which finds a small error in all of them.
+        the error's length against the row's, which finds a small error in all of them. Most outputs equal the
+        last one that passed, which takes a quarter of the memory traffic to see.
         """
         if actual.shape != self.value.shape:
             return f"has shape {tuple(actual.shape)}, but the reference has {tuple(self.value.shape)}"
+        accepted = self._accepted
+        if accepted is not None and accepted.dtype == actual.dtype and torch.equal(accepted, actual):
+            return None
         tolerance = _TOLERANCES.get(actual.dtype, 0.0) if self._tolerance is None else self._tolerance
         errors = _rows(self._errors(actual))
         limits = self._scales * tolerance
@@ -46,6 +51,7 @@ class Expected:
             limits[1] += 2**-24 * math.sqrt(errors.shape[1])
         right = (_norms(errors) <= limits).all(0)
         if right.all():
+            self._accepted = actual.clone()
             return None
         wrong = right.logical_not().nonzero()[:, 0]
         row = int(wrong[0])

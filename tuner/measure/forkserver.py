@@ -5,6 +5,7 @@ child behind when its parent is killed. This one ends every worker as soon as it
 """
 
 import atexit
+import gc
 import os
 import signal
 import socket
@@ -88,9 +89,13 @@ def serve(descriptor: int) -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Lets an import ask for GPUs without starting CUDA.
     # On a shared CPU, OpenMP's long spin waits make each small operation cost a whole time slice.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    # Imports make little garbage, and a worker that scanned their objects would copy every page they lie on.
+    gc.disable()
     for module in _PRELOAD:
         with suppress(ImportError):
             import_module(module)
+    gc.freeze()
+    gc.enable()
     control = socket.socket(fileno=descriptor)
     workers: set[int] = set()
     try:

@@ -2,6 +2,7 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from functools import cache
 
 import torch
@@ -32,8 +33,7 @@ class Rig:
 
     def verifier(self, op: Operator, point: Point, *, keep: bool = True) -> Verifier:
         """The point's case and reference. Recent ones are kept, in up to a quarter of the memory."""
-        problem, scenario = point
-        key = (op.name, scenario, *sorted(problem.items()))
+        (problem, scenario), key = point, _key(op, point)
         if key in self._verifiers:
             self._verifiers.move_to_end(key)
             return self._verifiers[key][0]
@@ -44,6 +44,11 @@ class Rig:
             while len(self._verifiers) > 1 and self._kept_bytes() > memory_bytes(self.where) // 4:
                 self._verifiers.popitem(last=False)
         return verifier
+
+    def release(self, op: Operator, points: Iterable[Point]) -> None:
+        """Drop cases that have served, so that the next ones reuse their memory."""
+        for point in points:
+            self._verifiers.pop(_key(op, point), None)
 
     def was_quiet(self, within_s: float = 0.0) -> bool:
         """Whether no other process loads the device, trusting a look that is no older than `within_s`."""
@@ -73,6 +78,11 @@ class Rig:
         return sum(
             {at: size for _, memory in self._verifiers.values() for at, size in memory.items()}.values()
         )
+
+
+def _key(op: Operator, point: Point) -> object:
+    problem, scenario = point
+    return op.name, scenario, *sorted(problem.items())
 
 
 @cache

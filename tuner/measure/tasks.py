@@ -97,6 +97,7 @@ def final(subject: Subject, configs: Sequence[Config], defenders: Sequence[int],
         verifier.check_untouched()
     candidates[winner].check_edges()
     candidates[winner].repeat(verifiers[0], calls[winner][0], points[0])
+    rig.release(subject.op, points)
     return Timings([samples[index] for index in range(len(configs))], work, winner)
 
 

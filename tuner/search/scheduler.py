@@ -143,7 +143,8 @@ class _Scheduler:
         tuning, pool = entry.tuning, self._pool
         while not tuning.waiting and tuning.searching:
             tuning.propose(_BATCH if tuning.compiles else 1)
-        candidates = list(tuning.waiting) or tuning.finalists()
+        trials = [] if tuning.refreshing else list(tuning.waiting)
+        candidates = trials or tuning.finalists()
         if not candidates:
             self._close(entry, tuning.without_final())
             return False
@@ -153,9 +154,9 @@ class _Scheduler:
                 self._record(tuning, one, failure)
                 return False
         ready = [one for one in candidates if pool.settled(one.binary)]
-        if tuning.waiting and ready:
+        if trials and ready:
             self._send(lane, entry, "trial", ready[:1], ready[0].config, tuning.best_us)
-        elif not tuning.waiting and ready == candidates:
+        elif not trials and ready == candidates:
             defenders = [candidates.index(one) for one in tuning.defenders()]
             self._send(
                 lane, entry, "final", ready, [one.config for one in ready], defenders, entry.mishaps > 0
@@ -191,6 +192,8 @@ class _Scheduler:
         elif isinstance(value, float):
             self._record(tuning, step.candidates[0], value)
         elif isinstance(value, Timings):
+            for candidate, time_us in tuning.untimed(step.candidates, value).items():
+                self._record(tuning, candidate, time_us)
             self._close(step.entry, tuning.crown(step.candidates, step.subject.timed_points, value))
 
     def _handle_failure(self, lane: Lane, step: _Step, failure: Failure) -> None:

@@ -68,13 +68,14 @@ class Tuning:
         return min(filter(None, self._times.values()), default=None)
 
     @property
+    def refreshing(self) -> bool:
+        """Whether a stale winner's leaders stand in for a search. Their final is their only trial."""
+        return not all(map(self._failed, self._leaders))
+
+    @property
     def searching(self) -> bool:
         """Whether there are configs left that are worth proposing."""
-        if self._cut_short or self._room <= 0:
-            return False
-        if self._leaders and not all(map(self._failed, self._leaders)):
-            return False
-        if not self._open:
+        if self._cut_short or self._room <= 0 or self.refreshing or not self._open:
             return False
         if self._options.trials or self.best_us is None or self._owed_to_newcomers():
             return True
@@ -103,17 +104,23 @@ class Tuning:
 
     def finalists(self) -> list[Candidate]:
         """The defenders and the best few; nobody if the standing winner has already met them all."""
-        if self._settled or not (best := self.best_us):
+        if self._settled or not (self.best_us or self.waiting):
             return []
+        best = self.best_us or math.inf
         ranked = sorted(((time, one) for one, time in self._times.items() if time), key=lambda pair: pair[0])
         few = [one for time, one in ranked[:_FEWEST_FINALISTS] if time < 3 * best]
         close = [one for time, one in ranked[:_MOST_FINALISTS] if time < _FINAL_WINDOW * best]
-        return list(dict.fromkeys([*self.defenders(), *few, *close]))
+        return list(dict.fromkeys([*self.defenders(), *self.waiting, *few, *close]))
 
     def defenders(self) -> list[Candidate]:
         """Those who win a tie, in order."""
         pair = dict.fromkeys([self._standing, self._heuristic])
         return [one for one in pair if one and not self._failed(one)]
+
+    def untimed(self, finalists: Sequence[Candidate], timings: Timings) -> dict[Candidate, float]:
+        """The times of the finalists that had no trial before."""
+        pairs = zip(finalists, timings.samples, strict=True)
+        return {one: median(samples[0]) for one, samples in pairs if one not in self._times}
 
     def crown(self, finalists: Sequence[Candidate], points: Sequence[Point], timings: Timings) -> Result:
         entries = {
