@@ -1,0 +1,193 @@
+"""Times every operator eagerly, in a CUDA graph and under torch.compile, and the layer in transformers.
+
+    python -m benchmarks.interfaces [--only NAME]... [--json FILE]
+
+It sweeps nothing, and no kernel or cost model was fitted to its sizes: small, large, and ten times large.
+Every result is verified first. Eager and compiled times are by the wall clock, so they
+include the host; graphs run with a cold L2. An operator that fails is reported, and the rest still run.
+"""
+
+import argparse
+import json
+import math
+import traceback
+from dataclasses import replace
+from functools import partial
+from heapq import nlargest
+from pathlib import Path
+from statistics import median
+
+import torch
+
+import tuner
+from benchmarks.compiling import compile_all
+from benchmarks.layer import OURS, PEER, check, experts_pair, wall_us
+from benchmarks.shapes import Shape
+from tuner import ops
+from tuner.integrations.transformers import register
+from tuner.kernels.moe.shapes import Layer
+from tuner.measure.clock import Clock
+from tuner.measure.tensors import SeededTensors
+from tuner.measure.verify import Verifier
+from tuner.runtime.devices import describe
+from tuner.spec import registry
+
+GPU_SIZES = [Shape("", 64, 6, 2560, 1280, tokens) for tokens in (3, 7000, 70_000)]
+CPU_SIZES = [Shape("", 8, 2, 256, 128, tokens) for tokens in (3, 70, 700)]
+LAYERS = ("moe_experts", "transformers")
+COLUMNS = ("floor", "graph", "torch graph", "eager", "torch eager", "compiled")
+
+
+def _changing(function, changed, *names):
+    """A call that returns nothing, made to return the argument that it changes."""
+
+    def call(a):
+        function(*[a[name] for name in names])
+        return a[changed]
+
+    return call
+
+
+def _returning(function, *names):
+    return lambda a: function(*[a[name] for name in names])
+
+
+def _rows(s):
+    return {"rows": s.tokens, "cols": s.hidden}
+
+
+def _groups(s):
+    return s.fields
+
+
+_GROUPED = ("x", "w", "offsets")
+CALLS = {
+    "grouped_gemm_glu": (_groups, _returning(ops.grouped_gemm_glu, *_GROUPED)),
+    "grouped_gemm": (_groups, _returning(ops.grouped_gemm, *_GROUPED)),
+    "grouped_gemm_dglu": (_groups, _returning(ops.grouped_gemm_dglu, *_GROUPED, "preact")),
+    "grouped_gemm_wgrad": (_groups, _returning(ops.grouped_gemm_wgrad, *_GROUPED)),
+    "gemm": (lambda s: {"rows": s.tokens, "k": s.hidden, "n": s.width}, _returning(ops.gemm, "x", "w")),
+    **{name: (_rows, _returning(getattr(ops, name), "x", "weight")) for name in ("rmsnorm", "gemma_rmsnorm")},
+    **{
+        name: (_rows, _changing(getattr(ops, name), "x", "x", "residual", "weight"))
+        for name in ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm")
+    },
+    "rmsnorm_quant": (_rows, _changing(ops.rmsnorm_quant, "out", "out", "x", "weight", "scale")),
+    "fused_add_rmsnorm_quant": (
+        _rows,
+        _changing(ops.fused_add_rmsnorm_quant, "out", "out", "x", "residual", "weight", "scale"),
+    ),
+    "layernorm": (_rows, _returning(ops.layernorm, "x", "weight", "bias")),
+    "softmax": (_rows, _returning(ops.softmax, "x")),
+    "rope": (lambda s: {"rows": 32 * s.tokens, "cols": 96}, _returning(ops.rope, "x", "cos", "sin")),
+    "elementwise": (_rows, _returning(partial(ops.elementwise, torch.add), "x0", "x1")),
+}
+"""For each function, its operator's shape at a size, and its call on the tensors of that operator's case."""
+
+
+def problems(name, size):
+    """What a call will ask dispatch for."""
+    layer = Layer(size.experts, size.top_k, size.hidden, size.width)
+    calls = layer.calls(size.tokens, train=False) if name in LAYERS else [(name, CALLS[name][0](size))]
+    return [(op, op.problem(shape)) for name, shape in calls for op in [registry.get(name)]]
+
+
+def operator_setups(name, sizes, where):
+    """For each size: our function, its argument, the stock call, the least work, and a check of a call."""
+    for size in sizes:
+        ((op, problem),) = problems(name, size)
+        case = op.case(problem, op.timed_scenarios[0], SeededTensors(where))
+        # Copies are plain tensors, where a case has views between guard bands.
+        args = {key: one.clone() if torch.is_tensor(one) else one for key, one in case.args.items()}
+        case = replace(case, args=args)
+        tensors = {key: one for key, one in args.items() if torch.is_tensor(one)}
+        stock, verifier = case.call(op.baseline(problem, describe(where))), Verifier(op, problem, case)
+        yield CALLS[name][1], tensors, stock, case.work, partial(verifier.check, returns=True)
+
+
+def layer_setups(name, sizes, where):
+    pair = experts_pair(sizes[0], where)
+    gate_up, down = pair[OURS].gate_up_proj, pair[OURS].down_proj
+
+    def call(a):
+        if name == "transformers":
+            return pair[OURS](a["x"], a["index"], a["weights"])
+        return ops.moe_experts(a["x"], gate_up, down, a["index"], a["weights"])
+
+    for size in sizes:
+        logits, index = size.routing()
+        x = torch.randn(size.tokens, size.hidden, device=where, dtype=torch.bfloat16)
+        args = {"x": x, "index": index.to(where), "weights": logits.softmax(1).to(x)}
+        matrix = 3 * size.hidden * size.width
+        work = tuner.Work(2 * (len(index.unique()) * matrix + 2 * x.numel()), 2 * index.numel() * matrix)
+        stock = partial(pair[PEER], *args.values())
+        yield call, args, stock, work, partial(_check_layer, stock)
+
+
+def _check_layer(stock, call):
+    check({OURS: lambda: [call()], PEER: lambda: [stock()]})
+
+
+def measure(name, sizes, clock):
+    torch.compiler.reset()
+    where, compiled = clock.device, None
+    setups = (layer_setups if name in LAYERS else operator_setups)(name, sizes, where)
+    for size, (function, args, stock, work, verify) in zip(sizes, setups, strict=True):
+        compiled = compiled or torch.compile(function, fullgraph=True, dynamic=True)
+        calls = {"eager": partial(function, args), "torch eager": stock, "compiled": partial(compiled, args)}
+        graphs = {"graph": clock.capture(calls["eager"]), "torch graph": clock.capture(stock)}
+        for call in (calls["eager"], calls["compiled"], graphs["graph"]):
+            verify(call)
+        us = {column: median(times) for column, times in clock.rounds(graphs, 7).items()}
+        del graphs
+        us |= wall_us(calls, where, repeats=max(1, min(50, int(3000 / us["torch graph"]))), rounds=3)
+        yield {"name": name, "tokens": size.tokens, "floor": describe(where).floor_us(work) or math.nan, **us}
+
+
+def summarise(rows, sizes):
+    small, large, tenfold = ([row for row in rows if row["tokens"] == size.tokens] for size in sizes)
+    earlier = {row["name"]: row["graph"] for row in large}
+    for title, among, gap in (
+        ("graph over torch's", rows, lambda row: row["graph"] / row["torch graph"]),
+        ("eager over torch's", rows, lambda row: row["eager"] / row["torch eager"]),
+        ("graph over the floor", large + tenfold, lambda row: row["graph"] / row["floor"]),
+        ("compiled over eager", rows, lambda row: row["compiled"] / row["eager"]),
+        ("eager at the small size, us", small, lambda row: row["eager"]),
+        ("ten times the size, over once", tenfold, lambda row: row["graph"] / earlier[row["name"]]),
+    ):
+        worst = (f"{gap(row):.2f} {row['name']} {row['tokens']}" for row in nlargest(3, among, gap))
+        print(f"worst {title}: {', '.join(worst)}")
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", action="append", choices=[*CALLS, *LAYERS])
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    args = parser.parse_args()
+    where = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    names, sizes = args.only or [*CALLS, *LAYERS], CPU_SIZES if where.type == "cpu" else GPU_SIZES
+    targets = [target for name in names for size in sizes for target in problems(name, size)]
+    compile_all(((op, tuner.lookup(op, **one).config, one) for op, one in targets), describe(where))
+    register()
+
+    clock, rows, failed = Clock(where), [], sorted(set(ops.__all__) - {*CALLS, *LAYERS})
+    print(f"{describe(where).name}, times in us\n{'tokens':>32}" + "".join(f"{one:>13}" for one in COLUMNS))
+    for name in names:
+        try:
+            for row in measure(name, sizes, clock):
+                rows.append(row)
+                times = "".join(f"{row[one]:13.1f}" for one in COLUMNS)
+                print(f"{name:25}{row['tokens']:7}{times}", flush=True)
+        except (Exception, SystemExit):
+            traceback.print_exc(limit=-6)
+            failed.append(name)
+        if args.json:
+            args.json.write_text(json.dumps(rows, indent=1))
+    summarise(rows, sizes)
+    if failed:
+        raise SystemExit(f"not timed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
