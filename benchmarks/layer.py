@@ -10,7 +10,6 @@ come the tokens per second of a few full-width Qwen3-30B-A3B layers under `gener
 import argparse
 import json
 import math
-import tempfile
 import time
 from dataclasses import replace
 from functools import partial
@@ -21,26 +20,18 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-import tuner
-from benchmarks.shapes import HELD_OUT, TWENTY
+from benchmarks.shapes import LAYERS, OTHER_LAYERS
+from benchmarks.tuned import prepare
 from tuner.integrations.transformers import register
 from tuner.kernels.moe.shapes import Layer
 from tuner.measure.clock import Clock, synchronize
-from tuner.measure.compiler import Binary, CompilePool
 from tuner.runtime.devices import describe
-from tuner.spec import registry
 from tuner.spec.device import H100, Work
 
 OURS, PEER = "tuner", "grouped_mm"
-TABLE = [shape for shape in TWENTY if shape.model != "gpt-oss-20b"]
-OTHERS = [
-    replace(shape, tokens=tokens, skew=0.5)
-    for shape in {shape.model: shape for shape in HELD_OUT[:12]}.values()
-    for tokens in (1, 16, 256, 2048, 16384)
-]
-QWEN = TWENTY[0]
+QWEN = LAYERS[0]
 TRAINING_TOKENS = 2048
-LAYERS, PROMPT, NEW_TOKENS, BATCHES = 4, 16, 32, (1, 16)
+DEPTH, PROMPT, NEW_TOKENS, BATCHES = 4, 16, 32, (1, 16)
 
 
 def config_of(shape, **more):
@@ -48,27 +39,9 @@ def config_of(shape, **more):
     return Qwen3MoeConfig(num_experts=shape.experts, num_experts_per_tok=shape.top_k, **sizes, **more)
 
 
-def prepare(shapes, where, sweep):
-    """Tune what these shapes run, or else only compile the present choices, on all cores."""
-    calls = [
-        call
-        for s in shapes
-        for call in Layer(s.experts, s.top_k, s.hidden, s.width).calls(s.tokens, s.tokens >= TRAINING_TOKENS)
-    ]
-    if sweep:
-        with tempfile.TemporaryDirectory() as folder:
-            workload = Path(folder, "workload.json")
-            workload.write_text(json.dumps([{"op": name, **fields} for name, fields in calls]))
-            tuner.sweep(workload=workload, device=str(where))
-        tuner.refresh()
-    with CompilePool(timeout=600) as pool:
-        binaries = []
-        for name, fields in calls:
-            op, config = registry.get(name), tuner.lookup(name, **fields).config
-            binaries.append(Binary.of(op, config, op.problem(fields), describe(where)))
-            pool.request(binaries[-1])
-        for binary in binaries:
-            pool.finish(binary)
+def calls_of(shape):
+    layer = Layer(shape.experts, shape.top_k, shape.hidden, shape.width)
+    return layer.calls(shape.tokens, shape.tokens >= TRAINING_TOKENS)
 
 
 def experts_pair(shape, where):
@@ -142,7 +115,7 @@ def measure(shape, pair, clock):
 
 def generate(where):
     """Tokens per second at each batch size. With "grouped_mm", `generate` decodes with "batched_mm"."""
-    config = config_of(QWEN, num_hidden_layers=LAYERS, head_dim=128, norm_topk_prob=True)
+    config = config_of(QWEN, num_hidden_layers=DEPTH, head_dim=128, norm_topk_prob=True)
     with where:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
@@ -175,14 +148,15 @@ def main(where):
     args = parser.parse_args()
     shapes = [
         shape
-        for shape in (OTHERS if args.held_out else TABLE)
+        for shape in (OTHER_LAYERS if args.held_out else LAYERS)
         if shape.model.startswith(tuple(args.model or [""]))
         and shape.tokens in (args.tokens or [shape.tokens])
     ]
     if not shapes:
         parser.error("no shape has such a model and token count")
     generated = [replace(QWEN, tokens=batch * length) for batch in BATCHES for length in (1, PROMPT)]
-    prepare(shapes + generated * (not args.no_generate), where, not args.no_sweep)
+    needed = shapes + generated * (not args.no_generate)
+    prepare([call for shape in needed for call in calls_of(shape)], where, not args.no_sweep)
     register()
 
     clock, rows = Clock(where), []

@@ -1,6 +1,6 @@
 """The mixture-of-experts shapes that the benchmarks run, and their routing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -58,3 +58,10 @@ HELD_OUT = [
     for skew in (0.0, 1.5)
 ]
 """Shapes that neither the kernel nor its cost model was fitted to, under even and heavily skewed routing."""
+
+LAYERS = [shape for shape in TWENTY if shape.model != "gpt-oss-20b"]
+OTHER_LAYERS = [
+    replace(shape, tokens=tokens, skew=0.5)
+    for shape in HELD_OUT[:12:6]
+    for tokens in (1, 16, 256, 2048, 16384)
+]

@@ -71,5 +71,9 @@ ROWS = Support(
 QUANTIZE = Support(
     "cute", "sm_80+", limits="cols is a multiple of 8", within=lambda problem: problem["cols"] % 8 == 0
 )
-SORT = Support("cute", "sm_80+", limits="up to 2004 experts", within=lambda problem: problem["experts"] <= 2004)
-COMBINE = Support("cute", "sm_80+", limits="top_k is at most 32", within=lambda problem: problem["top_k"] <= 32)
+SORT = Support(
+    "cute", "sm_80+", limits="up to 2004 experts", within=lambda problem: problem["experts"] <= 2004
+)
+COMBINE = Support(
+    "cute", "sm_80+", limits="top_k is at most 32", within=lambda problem: problem["top_k"] <= 32
+)

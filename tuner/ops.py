@@ -1,10 +1,12 @@
 """The operators: tensors in, tensors out. Each call runs the config tuned for its shape and device."""
 
+from tuner.kernels.fp8.functions import quantize_fp8
 from tuner.kernels.grouped.functions import (
     gemm,
     grouped_gemm,
     grouped_gemm_dglu,
     grouped_gemm_glu,
+    grouped_gemm_quant,
     grouped_gemm_wgrad,
 )
 from tuner.kernels.moe.layer import moe_experts
@@ -31,9 +33,11 @@ __all__ = [
     "grouped_gemm",
     "grouped_gemm_dglu",
     "grouped_gemm_glu",
+    "grouped_gemm_quant",
     "grouped_gemm_wgrad",
     "layernorm",
     "moe_experts",
+    "quantize_fp8",
     "rmsnorm",
     "rmsnorm_quant",
     "rope",

@@ -21,6 +21,8 @@ _RING_US = 0.01
 """For each KiB of the ring: a short call is slower with more loads queued than it needs."""
 _MMA_NS = 1.06
 """For one row of x against 64 weight rows, 64 deep, at the clock of sustained load."""
+_SCALING = {1: 1.6, 2: 1.1}
+"""FP8 goes 128 deep in this multiple of that time, by warpgroups: two cover for each other's scaling."""
 _LOAD_NS = 1.7
 """For 128 bytes from L2."""
 _MULTICAST = 0.72
@@ -36,7 +38,7 @@ _TAIL = 0.18
 """The share of a tile's time for which a block ends after the others."""
 _BLEND = 6.0
 
-_OUTPUTS = {"glu": 0.5, "plain": 1, "dglu": 4, "wgrad": 1, "dense": 1}
+_OUTPUTS = {"glu": 0.5, "plain": 1, "quant": 1, "dglu": 4, "wgrad": 1, "dense": 1}
 """Elements that the epilogue moves for each accumulator."""
 _SPLIT_US = 5.0
 """The two launches that sum the segments."""
@@ -62,7 +64,8 @@ def _blend(*limits: float) -> float:
 
 def hopper_us(kind: str, config: Config, problem: Problem, device: Device) -> float:
     tile_n, tile_k, (cluster_m, cluster_n) = config["tile_n"], config["tile_k"], config["cluster"]
-    split, slabs, span = config.get("split", 1), tile_k // 64, config["tile_m"] * cluster_m
+    size = 1 if problem["dtype"] == "e4m3" else 2
+    split, slabs, span = config.get("split", 1), tile_k * size // 128, config["tile_m"] * cluster_m
     groups, all_rows, k, weight_rows = geometry(kind, problem, split)
     if kind in ("wgrad", "dense"):
         shares = [(float(groups), ceil(all_rows / groups / span), all_rows / groups)]
@@ -76,11 +79,14 @@ def hopper_us(kind: str, config: Config, problem: Problem, device: Device) -> fl
     for count, row_tiles, rows in shares:
         height = rows / (row_tiles * cluster_m) + 8
         load_ns = _LOAD_NS * (tile_n * w_share + height * x_share)
-        slab_ns = _blend(_MMA_NS * height * tile_n / 64, load_ns, _LATENCY_NS / in_flight)
+        if size == 1:
+            height = min(max(height + 24, 64), config["tile_m"])
+        mma_ns = _MMA_NS * height * tile_n / 64 * (_SCALING[config["warpgroups"]] if size == 1 else 1)
+        slab_ns = _blend(mma_ns, load_ns, _LATENCY_NS / in_flight)
         loop_ns = depth * (slab_ns + _LOAD_POWER * load_ns)
         epilogue_ns = _EPILOGUE_NS * height * tile_n / 128 * max(1, _OUTPUTS[kind])
         tile_ns = max(loop_ns, loop_ns / 2 + epilogue_ns) if config["pingpong"] else loop_ns + epilogue_ns
-        moved = 2 * count * (weight_rows * k + rows * (k + _OUTPUTS[kind] * weight_rows))
+        moved = count * (size * (weight_rows + rows) * k + 2 * rows * _OUTPUTS[kind] * weight_rows)
         classes.append((count * row_tiles * cluster_m * columns, tile_ns, moved))
     tiles = sum(count for count, _, _ in classes)
     waves = tiles / device.sm_count

@@ -3,22 +3,46 @@
 `x` is sorted by expert, and `offsets` is int32 (E,): where each expert's rows end. Rows past the last offset
 come out as zero. With `gather` (rows,), row i reads x[gather[i]]. `config` forces a config. `ep` says
 that about one row in `ep` belongs to a group, as under expert parallelism: it only chooses the config.
+
+Operands in e4m3 come with `x_scale` (rows, ⌈K/128⌉) and `w_scale`, one for each 128 × 128 block of `w`. The
+result is then bf16, or `out_dtype`. In e4m3 it is followed by its scales. Last come, if asked for, the copy
+quantised down the columns with its scales, and each expert's largest magnitude.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tuner.kernels.grouped.calls import call
-from tuner.kernels.grouped.checks import read_constants
+from tuner.kernels.grouped.calls import Inputs, Options, call
+from tuner.kernels.grouped.checks import read_constants, read_out_dtype
 from tuner.kernels.grouped.gradients import call_with_gradients, group_sums
-from tuner.kernels.grouped.signature import DEFAULT_CONSTANTS
+from tuner.kernels.grouped.signature import DEFAULT_CONSTANTS, NAMES, results
 from tuner.runtime.torch_ops import config_text, refuse_gradients
 from tuner.spec.config import Config
+from tuner.spec.errors import InputError
 
 
 def _plain_options(ep: int, config: Config | None) -> Any:
     return None, None, ("out",), ep, None if config is None else config_text(config)
+
+
+def _call_fp8(
+    kind: str, inputs: Inputs, out: Tensor | None, options: Options, constants: Any, *fp8: Any
+) -> list[Tensor]:
+    x_scale, w_scale, out_dtype, columnwise, amax = fp8
+    if torch.is_grad_enabled():
+        given = [tensor for tensor in (*inputs, out, x_scale, w_scale) if isinstance(tensor, Tensor)]
+        refuse_gradients(f"{NAMES[kind]} in FP8", *given)
+    activation, layout, names, ep, forced = options
+    out_dtype = read_out_dtype(out_dtype, out)
+    wanted = dict.fromkeys(names, True) | {"out_dtype": out_dtype, "columnwise": columnwise, "amax": amax}
+    options = (activation, layout, results(wanted), ep, forced)
+    return call(kind, inputs, out, options, constants, (x_scale, w_scale, out_dtype))
+
+
+def _one_or_all(tensors: Any) -> Any:
+    return tuple(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def grouped_gemm_glu(
@@ -37,6 +61,11 @@ def grouped_gemm_glu(
     glu_alpha: float | None = None,
     linear_offset: float | None = None,
     clamp: float | tuple[float, float] | None = None,
+    x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_columnwise: bool = False,
+    return_amax: bool = False,
     ep: int = 1,
     config: Config | None = None,
 ) -> Any:
@@ -50,10 +79,12 @@ def grouped_gemm_glu(
         constants = read_constants(activation, glu_alpha, linear_offset, clamp)
     names = ("out", "preact") if return_preact else ("out",)
     options = (activation, layout, names, ep, None if config is None else config_text(config))
-    results = call_with_gradients(
-        "glu", (x, w, offsets, None, bias, alpha, prob, gather), out, options, constants
-    )
-    return tuple(results) if return_preact else results[0]
+    inputs = (x, w, offsets, None, bias, alpha, prob, gather)
+    if x_scale is w_scale is out_dtype is None and not (return_columnwise or return_amax):
+        made = call_with_gradients("glu", inputs, out, options, constants)
+        return tuple(made) if return_preact else made[0]
+    fp8 = (x_scale, w_scale, out_dtype, return_columnwise, return_amax)
+    return _one_or_all(_call_fp8("glu", inputs, out, options, constants, *fp8))
 
 
 def grouped_gemm(
@@ -74,6 +105,30 @@ def grouped_gemm(
     return call_with_gradients("plain", inputs, out, _plain_options(ep, config), DEFAULT_CONSTANTS)[0]
 
 
+def grouped_gemm_quant(
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    *,
+    bias: Tensor | None = None,
+    alpha: Tensor | None = None,
+    prob: Tensor | None = None,
+    gather: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_columnwise: bool = False,
+    return_amax: bool = False,
+    ep: int = 1,
+    config: Config | None = None,
+) -> Any:
+    """`grouped_gemm` on block-scaled e4m3 operands. `prob` is a scale for each row."""
+    inputs = (x, w, offsets, None, bias, alpha, prob, gather)
+    fp8 = (x_scale, w_scale, out_dtype, return_columnwise, return_amax)
+    return _one_or_all(_call_fp8("quant", inputs, out, _plain_options(ep, config), DEFAULT_CONSTANTS, *fp8))
+
+
 def grouped_gemm_dglu(
     dy: Tensor,
     w: Tensor,
@@ -91,6 +146,11 @@ def grouped_gemm_dglu(
     glu_alpha: float | None = None,
     linear_offset: float | None = None,
     clamp: float | tuple[float, float] | None = None,
+    x_scale: Tensor | None = None,
+    w_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_columnwise: bool = False,
+    return_amax: bool = False,
     ep: int = 1,
     config: Config | None = None,
 ) -> Any:
@@ -105,11 +165,18 @@ def grouped_gemm_dglu(
         constants = read_constants(activation, glu_alpha, linear_offset, clamp)
     names = ("out",) + ("dprob",) * bool(return_dprob) + ("act",) * bool(return_act)
     options = (activation, layout, names, ep, None if config is None else config_text(config))
-    results = call("dglu", (dy, w, offsets, preact, None, alpha, prob, gather), None, options, constants)
+    inputs = (dy, w, offsets, preact, None, alpha, prob, gather)
+    if x_scale is w_scale is out_dtype is None and not (return_columnwise or return_amax):
+        made = call("dglu", inputs, None, options, constants)
+    elif return_dbias and out_dtype == torch.float8_e4m3fn:
+        raise InputError("return_dbias sums the gradient, so that must be 16-bit: leave out out_dtype")
+    else:
+        fp8 = (x_scale, w_scale, out_dtype, return_columnwise, return_amax)
+        made = _call_fp8("dglu", inputs, None, options, constants, *fp8)
     if return_dbias:
         place = 2 if return_dprob else 1
-        results = [*results[:place], group_sums(results[0], offsets, ep), *results[place:]]
-    return tuple(results) if len(results) > 1 else results[0]
+        made = [*made[:place], group_sums(made[0], offsets, ep), *made[place:]]
+    return _one_or_all(made)
 
 
 def grouped_gemm_wgrad(
@@ -117,9 +184,8 @@ def grouped_gemm_wgrad(
 ) -> Tensor:
     """dyᵀ·x over each expert's rows, as (E, N, K), for `x` (rows, K) and `dy` (rows, N)."""
     refuse_gradients("grouped_gemm_wgrad", x, dy)
-    return call("wgrad", (x, dy, offsets, *(None,) * 5), None, _plain_options(ep, config), DEFAULT_CONSTANTS)[
-        0
-    ]
+    inputs = (x, dy, offsets, *(None,) * 5)
+    return call("wgrad", inputs, None, _plain_options(ep, config), DEFAULT_CONSTANTS)[0]
 
 
 def gemm(a: Tensor, b: Tensor, *, out: Tensor | None = None, config: Config | None = None) -> Tensor:

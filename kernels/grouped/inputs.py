@@ -11,6 +11,9 @@ from tuner.spec.dtypes import torch_dtype
 from tuner.spec.operator import Case, Tensors
 from tuner.spec.problem import Problem
 
+_FP8_DEVIATION = 128.0
+"""As values are once the largest of each block is 448."""
+
 
 def group_sizes(experts: int, rows: int, scenario: str, generator: torch.Generator) -> torch.Tensor:
     """Rows for each expert.
@@ -36,34 +39,37 @@ def group_sizes(experts: int, rows: int, scenario: str, generator: torch.Generat
 
 def make_case(kind: str, problem: Problem, sizes: torch.Tensor, tensors: Tensors) -> Case:
     """The case in which each expert has these many rows."""
-    dtype, device, generator = torch_dtype(problem["dtype"]), tensors.device, tensors.generator("scales")
+    device, generator, fp8 = tensors.device, tensors.generator("scales"), problem["dtype"] == "e4m3"
     size, results = signature.sizes(problem), signature.results(problem)
 
     def make(name: str) -> torch.Tensor:
         shape = [size[label] for label in signature.SHAPES[kind][name]]
+        dtype = torch_dtype(signature.element_type(name, problem["dtype"], problem.get("out_dtype")))
         if name in results:
-            return tensors.output(shape, torch.float32 if name == "dprob" else dtype)
+            return tensors.output(shape, dtype)
         if name == "offsets":
             return sizes.cumsum(0).to(device, torch.int32)
         if name == "gather":
             return torch.randperm(size["rows"], generator=generator).to(device, torch.int32)
-        if name in ("alpha", "prob"):
-            return (0.5 + torch.rand(shape, generator=generator)).to(device)
+        # Products have unit deviation, and a saved pre-activation often passes the clamps.
+        deviation = {"w": size["K"] ** -0.5, "preact": 4.0}.get(name.removesuffix("_scale"), 1.0)
+        if dtype == torch.float32:
+            deviation /= _FP8_DEVIATION if name.endswith("_scale") else 1
+            return (deviation * (0.5 + torch.rand(shape, generator=generator))).to(device)
+        deviation = _FP8_DEVIATION if fp8 and name in ("x", "w") else deviation
         if name == "x":
             skip = 0 if problem["aligned"] else 1
-            return tensors.normal(name, (skip + math.prod(shape),), dtype)[skip:].view(shape)
+            return tensors.normal(name, (skip + math.prod(shape),), dtype, deviation)[skip:].view(shape)
         last = signature.contiguous_dimension(kind, name, problem.get("w_major", "n"))
         shape[last], shape[-1] = shape[-1], shape[last]
-        # Products have unit deviation, and a saved pre-activation often passes the clamps.
-        deviation = {"w": size["K"] ** -0.5, "preact": 4.0}.get(name, 1.0)
         return tensors.normal(name, shape, dtype, deviation).transpose(last, -1)
 
-    always = ("x", "w", "offsets", "out", "preact") if kind == "dglu" else ("x", "w", "offsets", "out")
+    always = (*signature.required(kind, problem["dtype"]), *results)
     used = [name for name in signature.SHAPES[kind] if name in always or problem.get(name)]
-    args: dict[str, Any] = dict.fromkeys(signature.ARGUMENTS) | {name: make(name) for name in used}
+    args: dict[str, Any] = dict.fromkeys(signature.arguments(problem)) | {name: make(name) for name in used}
     args["constants"] = signature.DEFAULT_CONSTANTS
     moved = sum(args[name].nbytes for name in used)
     if kind != "wgrad":
         moved -= args["w"].nbytes * int((sizes == 0).sum()) // size["E"]
     flops = 2 * int(sizes.sum()) * size["K"] * size["2N" if kind == "glu" else "N"]
-    return Case(args, outputs=results, work=Work(moved, flops))
+    return Case(args, outputs=results, work=Work(moved, flops, 8 if fp8 else 16))

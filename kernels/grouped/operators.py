@@ -1,10 +1,11 @@
-"""The declarations of the grouped GEMM family: one main loop, and five kinds of product."""
+"""The declarations of the grouped GEMM family: one main loop, and six kinds of product."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tuner.kernels import support
 from tuner.kernels.grouped import cost, signature, space
 from tuner.spec.config import Config
 from tuner.spec.device import Device
@@ -17,8 +18,14 @@ _SIZES = (
     Field("k", maximum=2**24),
     Field("n", maximum=2**24),
     Field("rows", minimum=0, maximum=2**30, bucketed=True),
-    Field("dtype", str, "bf16", ("bf16", "fp16")),
 )
+_FP8_OPTIONS = (
+    Field("out_dtype", str, "auto", ("auto", "bf16", "fp16", "e4m3")),
+    Field("columnwise", bool, False),
+    Field("amax", bool, False),
+)
+_FP8_TOLERANCE = 2**-7
+"""Within a block of K, Hopper sums FP8 products with fewer bits than float32 has."""
 _GATE = (
     Field("activation", str, "swiglu", ("swiglu", "swiglu_clamped", "gelu_tanh_glu")),
     Field("layout", str, "halves", ("halves", "interleaved", "blocks32")),
@@ -29,19 +36,32 @@ def _options(w_major: str, *flags: str) -> tuple[Field, ...]:
     return (Field("w_major", str, w_major, ("k", "n")), *(Field(flag, bool, False) for flag in flags))
 
 
+def _normalize_fp8(problem: dict[str, Any]) -> None:
+    problem["w_major"] = "k"  # The FP8 instructions take no other; weights that lie otherwise are copied.
+    if problem["out_dtype"] == "auto":
+        problem["out_dtype"] = "bf16"
+    if problem["columnwise"] and problem["out_dtype"] != "e4m3":
+        raise InputError("the columnwise copy goes with a quantised result: set out_dtype to e4m3")
+
+
 class Product(Operator):
     sources = (
-        "tuner.kernels.warp",
+        *(
+            f"tuner.kernels.{name}"
+            for name in ("warp", "fp8.format", "fp8.gpu", "fp8.reference", "rows.gpu.vectors")
+        ),
         *(f"tuner.kernels.grouped.{name}" for name in ("hopper", "portable", "reference", "signature")),
     )
     space_tested = True
 
-    def __init__(self, kind: str, fields: tuple[Field, ...], typical: Mapping[str, int]) -> None:
+    def __init__(self, kind: str, options: tuple[Field, ...], typical: Mapping[str, int]) -> None:
         """`typical` is the default workload's shape on a GPU, without its rows."""
         self.kind, self.name, self._typical = kind, signature.NAMES[kind], typical
-        self.fields = (*fields, Field("aligned", bool, True))
+        self.support, dtypes = support.GROUPED[kind], signature.DTYPES[kind]
+        self.fields = (*_SIZES, Field("dtype", str, dtypes[0], dtypes), *options)
+        self.fields += (*_FP8_OPTIONS * ("e4m3" in dtypes), Field("aligned", bool, True))
         if kind != "dense":
-            self.fields += (Field("ep", default=1, maximum=2**16),)
+            self.fields = (_EXPERTS, *self.fields, Field("ep", default=1, maximum=2**16))
             self.timed_scenarios, self.checked_scenarios = ("skewed", "even"), ("ragged",)
 
     def problem(self, shape: Mapping[str, object]) -> Problem:
@@ -50,16 +70,28 @@ class Product(Operator):
                 "activation 'geglu' has two readings: use 'gelu_tanh_glu' for u·gelu(g), or 'swiglu_clamped' "
                 "for the clamped form of gpt-oss, which cuDNN calls geglu"
             )
-        return super().problem(shape)
+        for name in ("dtype", "out_dtype"):
+            support.refuse_format(name, shape.get(name))
+        problem = super().problem(shape)
+        if problem["dtype"] == "e4m3" and str(shape.get("w_major")).strip() == "n":
+            problem = {**problem, "aligned": False}
+        return problem
 
     def normalize(self, problem: dict[str, Any]) -> None:
         if problem.get("layout") == "blocks32" and problem["n"] % 32:
             raise InputError(f"layout 'blocks32' needs n to be a multiple of 32, but n is {problem['n']}")
-        if problem["k"] % 8 or problem["n"] % 8:
+        if problem["dtype"] == "e4m3":
+            _normalize_fp8(problem)
+        for option in _FP8_OPTIONS if problem["dtype"] != "e4m3" else ():
+            if (value := problem.pop(option.name, option.default)) != option.default:
+                raise InputError(f"{option.name}={value} needs dtype=e4m3: leave it out")
+        unit = signature.alignment(problem["dtype"])
+        if problem["k"] % unit or problem["n"] % unit:
             problem["aligned"] = False
 
     def configs(self, bucket: Bucket, device: Device) -> Iterator[Config]:
-        yield from space.hopper_configs(self.kind, bucket.upper, device)
+        if any(one.impl == "cute" and one.serves(bucket.upper, device) for one in self.support):
+            yield from space.hopper_configs(self.kind, bucket.upper, device)
         yield from space.portable_configs(self.kind, bucket.upper, device)
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
@@ -87,12 +119,20 @@ class Product(Operator):
 
         return reference(self.kind, problem, args)
 
+    def decode(self, output: str, args: Mapping[str, Any]) -> Any:
+        from tuner.kernels.grouped.reference import decode
+
+        return decode(output, args)
+
     def tolerance(self, problem: Problem, output: str) -> float | None:
+        if output == "columnwise":
+            return 2**-4 + _FP8_TOLERANCE
         if output != "dprob":
-            return None
+            rounded = signature.element_type(output, problem["dtype"], problem.get("out_dtype")) == "bf16"
+            return _FP8_TOLERANCE if problem["dtype"] == "e4m3" and not rounded else None
         # It is float32, but sums products that were rounded to 16 bits. The scale that its error is held
         # against is that of all rows, and when they are few they may all have cancelled to nearly nothing.
-        return {"bf16": 2**-6, "fp16": 2**-9}[problem["dtype"]] * max(1, 8 / signature.live_rows(problem))
+        return (2**-9 if problem["dtype"] == "fp16" else 2**-6) * max(1, 8 / signature.live_rows(problem))
 
     def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel | None:
         if config["impl"] != "cute":
@@ -114,24 +154,23 @@ class Product(Operator):
     def baseline(self, problem: Problem, device: Device) -> Launch | None:
         from tuner.kernels.grouped import portable
 
-        return portable.stock(self.kind, problem)
+        return None if problem["dtype"] == "e4m3" else portable.stock(self.kind, problem)
 
 
 # The typical shapes are those of Qwen3-30B-A3B.
 GROUPED_GEMM_GLU = Product(
     "glu",
-    (_EXPERTS, *_SIZES, *_GATE, *_options("k", "bias", "alpha", "prob", "gather", "preact")),
+    (*_GATE, *_options("k", "bias", "alpha", "prob", "gather", "preact")),
     {"experts": 128, "k": 2048, "n": 768},
 )
-GROUPED_GEMM = Product(
-    "plain",
-    (_EXPERTS, *_SIZES, *_options("k", "bias", "alpha", "prob", "gather")),
-    {"experts": 128, "k": 768, "n": 2048},
+GROUPED_GEMM, GROUPED_GEMM_QUANT = (
+    Product(kind, _options("k", "bias", "alpha", "prob", "gather"), {"experts": 128, "k": 768, "n": 2048})
+    for kind in ("plain", "quant")
 )
 GROUPED_GEMM_DGLU = Product(
     "dglu",
-    (_EXPERTS, *_SIZES, *_GATE, *_options("n", "alpha", "prob", "gather", "dprob", "act")),
+    (*_GATE, *_options("n", "alpha", "prob", "gather", "dprob", "act")),
     {"experts": 128, "k": 2048, "n": 768},
 )
-GROUPED_GEMM_WGRAD = Product("wgrad", (_EXPERTS, *_SIZES), {"experts": 128, "k": 2048, "n": 1536})
-GEMM = Product("dense", (*_SIZES, *_options("n")), {"k": 4096, "n": 2048})
+GROUPED_GEMM_WGRAD = Product("wgrad", (), {"experts": 128, "k": 2048, "n": 1536})
+GEMM = Product("dense", _options("n"), {"k": 4096, "n": 2048})

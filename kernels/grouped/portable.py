@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from tuner.kernels.grouped import signature
-from tuner.kernels.grouped.reference import exact_product, finish, gathered, group_ends, groups
+from tuner.kernels.grouped.reference import (
+    exact_product,
+    finish,
+    group_ends,
+    groups,
+    operands,
+    owners,
+    quantise,
+)
 from tuner.spec.config import Config
 from tuner.spec.operator import Launch
 from tuner.spec.problem import Problem
@@ -45,10 +53,10 @@ def _blocks(ends: Tensor, rows: int, block: int) -> tuple[Tensor, Tensor]:
 
 
 def _padded(x: Tensor, w: Tensor, ends: Tensor, config: Config) -> Pieces:
-    owners, members = _blocks(ends, len(x), config["block"])
+    experts, members = _blocks(ends, len(x), config["block"])
     product = x.new_empty((len(x) + 1, w.shape[1]), dtype=torch.float32)
-    step = max(1, _BATCH_BYTES // (w[0].nbytes + config["block"] * x[0].nbytes))
-    for owner, rows in zip(owners.split(step), members.split(step), strict=True):
+    step = max(1, _BATCH_BYTES // ((w.shape[1] + config["block"]) * x[0].nbytes))
+    for owner, rows in zip(experts.split(step), members.split(step), strict=True):
         product[rows] = exact_product(x[rows.clamp(max=len(x) - 1)], w[owner].mT)
     yield slice(None), product[:-1]
 
@@ -56,21 +64,23 @@ def _padded(x: Tensor, w: Tensor, ends: Tensor, config: Config) -> Pieces:
 _METHODS = {"loop": _loop, "grouped": _grouped, "padded": _padded}
 
 
-def _owners(ends: Tensor, row: Tensor) -> Tensor:
-    return torch.searchsorted(ends, row, right=True).clamp(max=len(ends) - 1)
-
-
 def _by_rows(kind: str, config: Config, problem: Problem, args: dict[str, Any]) -> None:
-    x, w = signature.as_product(kind, gathered(args["x"], args["gather"]), args["w"])
-    names, ends = signature.results(problem), group_ends(args["offsets"], len(x))
-    row = torch.arange(len(x), device=x.device, dtype=ends.dtype)
-    owners = row if args["alpha"] is None and args["bias"] is None else _owners(ends, row)
+    x, w = operands(kind, args)
+    ends = group_ends(args["offsets"], len(x))
+    results = {name: args[name] for name in signature.results(problem) if name not in signature.FP8_RESULTS}
+    if problem["dtype"] == "e4m3":
+        results["out"] = x.new_empty(args["out"].shape)
+    owner = owners(ends, len(x))
+    experts = owner if args["alpha"] is None and args["bias"] is None else owner.clamp(max=len(ends) - 1)
     for rows, product in _METHODS[config["method"]](x, w, ends, config):
-        values = finish(kind, problem, args, product.float(), rows, owners[rows])
-        for name in names:
-            args[name][rows] = values[name]
-    for name in names:
-        args[name].view(len(x), -1).masked_fill_((row >= ends[-1])[:, None], 0)
+        values = finish(kind, problem, args, product.float(), rows, experts[rows])
+        for name, result in results.items():
+            result[rows] = values[name]
+    for result in results.values():
+        result.view(len(x), -1).masked_fill_((owner == len(ends))[:, None], 0)
+    if problem["dtype"] == "e4m3":
+        for name, value in quantise(problem, args, results["out"], ends).items():
+            args[name].copy_(value)
 
 
 def _weight_gradient(config: Config, x: Tensor, dy: Tensor, offsets: Tensor, out: Tensor) -> None:
@@ -83,11 +93,11 @@ def _weight_gradient(config: Config, x: Tensor, dy: Tensor, offsets: Tensor, out
         for expert, rows in groups(ends):
             out[expert] = exact_product(dy[rows].T, x[rows]) if config["upcast"] else dy[rows].T @ x[rows]
     else:
-        owners, members = _blocks(ends, len(x), config["block"])
+        experts, members = _blocks(ends, len(x), config["block"])
         x, dy = (torch.nn.functional.pad(matrix, (0, 0, 0, 1)) for matrix in (x, dy))
         total = torch.zeros_like(out, dtype=torch.float32)
         # One block at a time keeps the order of the sums fixed.
-        for owner, rows in zip(owners.split(1), members, strict=True):
+        for owner, rows in zip(experts.split(1), members, strict=True):
             total.index_add_(0, owner, exact_product(dy[rows].T, x[rows])[None])
         out.copy_(total)
 
@@ -97,24 +107,25 @@ def bind(kind: str, config: Config, problem: Problem) -> Launch:
         return lambda x, dy, offsets, out, *_: _weight_gradient(config, x, dy, offsets, out)
     if config["method"] == "mm":
         return lambda a, b, _, out, *rest: torch.mm(a, b, out=out)
-    return lambda *args: _by_rows(kind, config, problem, dict(zip(signature.ARGUMENTS, args, strict=True)))
+    names = signature.arguments(problem)
+    return lambda *args: _by_rows(kind, config, problem, dict(zip(names, args, strict=True)))
 
 
 def stock(kind: str, problem: Problem) -> Launch:
     """The call as model code writes it today."""
 
     def launch(*given: Any) -> Tensor:
-        args = dict(zip(signature.ARGUMENTS, given, strict=True))
-        x, w = signature.as_product(kind, gathered(args["x"], args["gather"]), args["w"])
+        args = dict(zip(signature.arguments(problem), given, strict=True))
+        x, w = operands(kind, args)
         if kind == "dense":
             return x @ w[0].T
         offsets = args["offsets"]
         if kind == "wgrad":
             return torch._grouped_mm(x, w[0].T, offs=offsets)
-        owners = None
+        experts = None
         if args["alpha"] is not None or args["bias"] is not None:
-            owners = _owners(offsets, torch.arange(len(x), device=x.device, dtype=offsets.dtype))
+            experts = owners(offsets, len(x)).clamp(max=len(offsets) - 1)
         product = torch._grouped_mm(x, w.mT, offs=offsets)
-        return finish(kind, problem, args, product, slice(None), owners)["out"].to(x.dtype)
+        return finish(kind, problem, args, product, slice(None), experts)["out"].to(x.dtype)
 
     return launch

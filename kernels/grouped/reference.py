@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+from tuner.kernels.fp8 import reference as fp8
 from tuner.kernels.grouped import signature
 from tuner.kernels.grouped.signature import Constants
 from tuner.spec.problem import Problem
@@ -29,9 +30,58 @@ def gathered(x: Tensor, gather: Tensor | None) -> Tensor:
     return x if gather is None else x.index_select(0, gather.clamp(0, x.shape[0] - 1))
 
 
+class _Dequantised:
+    """FP8 weights that turn into float32 as experts are picked: all at once, they might not fit."""
+
+    def __init__(self, w: Tensor, scale: Tensor) -> None:
+        self.shape, self._bits, self._scale = w.shape, w.view(torch.uint8), scale
+
+    def __getitem__(self, experts: Any) -> Tensor:
+        return fp8.dequantise_weights(self._bits[experts].view(torch.float8_e4m3fn), self._scale[experts])
+
+
+def operands(kind: str, args: Mapping[str, Any]) -> tuple[Tensor, Any]:
+    """The x and the w of x·wᵀ."""
+    if "x_scale" not in args:
+        return signature.as_product(kind, gathered(args["x"], args["gather"]), args["w"])
+    x, w = signature.as_product(kind, fp8.dequantise_rows(args["x"], args["x_scale"]), args["w"])
+    return gathered(x, args["gather"]), _Dequantised(w, signature.as_product(kind, None, args["w_scale"])[1])
+
+
+def owners(ends: Tensor, rows: int) -> Tensor:
+    """The expert of each row, and E for a row of no group."""
+    return torch.searchsorted(ends, torch.arange(rows, device=ends.device, dtype=ends.dtype), right=True)
+
+
+def quantise(problem: Problem, args: Mapping[str, Any], out: Tensor, ends: Tensor) -> dict[str, Tensor]:
+    """What an FP8 product makes of its float32 result."""
+    results = {"out": out}
+    if problem["out_dtype"] == "e4m3":
+        results["out"], results["out_scale"] = fp8.quantise_rows(out)
+    if problem["columnwise"]:
+        count = len(args["column_scale"])
+        scale = fp8.scale_of(fp8.largest_of(out, fp8.column_blocks(ends, len(out), count), count))
+        results |= {"columnwise": out / fp8.column_scales(scale, ends, len(out)), "column_scale": scale}
+    if problem["amax"]:
+        results["amax"] = fp8.largest_of(out.abs().amax(1, keepdim=True), owners(ends, len(out)), len(ends))[
+            :, 0
+        ]
+    return results
+
+
+def decode(output: str, args: Mapping[str, Any]) -> Tensor:
+    """A block down the column may be one value that is all but zero, whose sign and scale mean nothing."""
+    if output == "columnwise":
+        rows = len(args[output])
+        return args[output].float() * fp8.column_scales(
+            args["column_scale"], group_ends(args["offsets"], rows), rows
+        )
+    return args[output].masked_fill(args[output] == 1, 0) if output == "column_scale" else args[output]
+
+
 def exact_product(a: Tensor, b: Tensor) -> Tensor:
-    """a·b of 16-bit matrices, or batches of them, summed and returned in float32."""
-    if not a.is_cuda:
+    """a·b of two matrices, or batches of them, summed and returned in float32."""
+    if not a.is_cuda or a.dtype == torch.float32:
         return a.float() @ b.float()
     # Products of 16-bit values are exact in float32, so the tensor cores lose nothing here.
     return (torch.mm if a.dim() == 2 else torch.bmm)(a, b, out_dtype=torch.float32)
@@ -100,13 +150,16 @@ def finish(
 
 def reference(kind: str, problem: Problem, args: Mapping[str, Any]) -> dict[str, Tensor]:
     results = {name: torch.zeros_like(args[name], dtype=torch.float32) for name in signature.results(problem)}
-    source = gathered(args["x"], args["gather"])
-    x, w = signature.as_product(kind, source, args["w"])
-    for expert, rows in groups(group_ends(args["offsets"], len(source))):
+    x, w = operands(kind, args)
+    ends = group_ends(args["offsets"], len(args["x"] if kind == "wgrad" else x))
+    for expert, rows in groups(ends):
         if kind == "wgrad":
             results["out"][expert] = exact_product(x[:, rows], w[0, :, rows].T)
             continue
         values = finish(kind, problem, args, exact_product(x[rows], w[expert].T), rows, expert)
-        for name, result in results.items():
-            result[rows] = values[name]
+        for name in results.keys() & values.keys():
+            results[name][rows] = values[name]
+    if problem["dtype"] == "e4m3":
+        results |= quantise(problem, args, results["out"], ends)
+        results = {name: decode(name, {**args, **results}) for name in results}
     return results

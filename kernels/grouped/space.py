@@ -6,7 +6,7 @@ from itertools import product
 from math import ceil
 from typing import Any, NamedTuple
 
-from tuner.kernels.grouped.hopper.tiling import BLOCK, MAX_EXPERTS, Tiling
+from tuner.kernels.grouped.hopper.tiling import BLOCK, Tiling
 from tuner.kernels.grouped.signature import live_rows
 from tuner.spec.config import Config, grid
 from tuner.spec.device import Device
@@ -18,6 +18,7 @@ _RUN_TIME_FIELDS = ("experts", "k", "n", "rows", "ep", "aligned")
 _TILE_M = (16, 32, 64, 96, 128, 160, 192, 256)
 # (tile_n, warpgroups, pingpong)
 _TEAMS = ((64, 1, False), (128, 2, False), (192, 3, False), (256, 2, False), (128, 2, True))
+_FP8_TEAMS = ((128, 1, False), (256, 2, False))
 _CLUSTERS = ((1, 1), (1, 2), (2, 1))
 
 
@@ -51,23 +52,34 @@ def compile_params(kind: str, config: Config, problem: Problem) -> dict[str, Any
     return {**knobs, **_compiled_fields(kind, problem), "partial": config.get("split", 1) > 1}
 
 
+def _is_legal_fp8(t: Tiling) -> bool:
+    return (
+        t.tile_m <= 128
+        # The 128 columns of a scale, and the 128 rows of one, must lie in one tile.
+        and not (t.quantised and t.tile_columns < 128)
+        and not (t.columnwise and t.cluster[0] > 1)
+    )
+
+
 def _is_legal(t: Tiling) -> bool:
     epilogue_registers = 64 if t.kind == "dglu" else 32
     return (
-        t.accumulators + epilogue_registers <= (224 if t.warpgroups == 2 else 128)
+        t.accumulators + epilogue_registers <= (224 if t.warpgroups == 2 or t.fp8 else 128)
+        and t.slabs > 0
         and t.most_stages >= 3
         and t.tile_m % t.row_step == 0
         and t.tile_n // BLOCK % t.cluster[0] == 0
         and not (t.split_gates and t.blocks % 2)
         and not (t.gather and t.cluster[1] > 1)  # cp.async cannot multicast
         # A deep tile saves a barrier's round trip, which only the smallest tiles notice.
-        and (t.tile_k == BLOCK or (t.tile_m + t.tile_n <= 224 and t.kind != "wgrad"))
+        and (t.slabs == 1 or (t.tile_m + t.tile_n <= 224 and t.kind != "wgrad"))
+        and (not t.fp8 or _is_legal_fp8(t))
     )
 
 
 @cache
 def _tilings(**fields: Any) -> list[Tiling]:
-    shapes = product(_TILE_M, _TEAMS, (64, 128), _CLUSTERS)
+    shapes = product(_TILE_M, _FP8_TEAMS if fields["dtype"] == "e4m3" else _TEAMS, (64, 128), _CLUSTERS)
     tilings = (
         Tiling(m, n, k, warpgroups, pingpong, cluster, **fields)
         for m, (n, warpgroups, pingpong), k, cluster in shapes
@@ -84,7 +96,7 @@ def _splits(t: Tiling, problem: Problem, device: Device) -> list[int]:
 def hopper_configs(kind: str, problem: Problem, device: Device) -> Iterator[Config]:
     """The configs for a bucket, given as its upper edge, less the tiles that are hopeless for its groups."""
     groups, rows, _, _ = geometry(kind, problem)
-    if device.arch != "sm_90a" or groups > MAX_EXPERTS or rows > 2**30:
+    if rows > 2**30:
         return
     mean_rows = rows / groups
     # Segments are all of one height. A router may give an expert many times the mean, and a tile that only
@@ -92,7 +104,8 @@ def hopper_configs(kind: str, problem: Problem, device: Device) -> Iterator[Conf
     shortest, tallest = (1, 2) if kind in ("wgrad", "dense") else (2, 16)
     for t in _tilings(**_compiled_fields(kind, problem)):
         height, width = t.tile_m * t.cluster[0], t.tile_n * t.cluster[1]
-        if not min(shortest * mean_rows, 128) <= height <= max(2 * t.row_step, tallest * mean_rows):
+        least = t.row_step if t.fp8 else 2 * t.row_step
+        if not min(shortest * mean_rows, 128) <= height <= max(least, tallest * mean_rows):
             continue
         if height * width < 128 * min(mean_rows, 192):
             continue
@@ -106,14 +119,17 @@ def hopper_configs(kind: str, problem: Problem, device: Device) -> Iterator[Conf
 
 
 def portable_configs(kind: str, problem: Problem, device: Device) -> Iterator[Config]:
+    fp8 = problem["dtype"] == "e4m3"
     if device.is_cpu:
         chunks = [4096] if kind == "wgrad" else [4096, 256, 32]
-        yield from grid(impl=["torch"], method=["loop"], upcast=[True, False], chunk=chunks)
+        yield from grid(
+            impl=["torch"], method=["loop"], upcast=[True] if fp8 else [True, False], chunk=chunks
+        )
     if kind == "dense":
         yield {"impl": "torch", "method": "mm"}
         return
     # Elsewhere PyTorch's grouped product reads the offsets on the host, or refuses so many groups.
     native = device.arch == "sm_90a" and problem["dtype"] == "bf16" and problem["experts"] < 1024
-    if problem["aligned"] and (device.is_cpu or native):
+    if problem["aligned"] and not fp8 and (device.is_cpu or native):
         yield {"impl": "torch", "method": "grouped"}
     yield from grid(impl=["torch"], method=["padded"], block=[1024, 128] if kind == "wgrad" else [128, 32, 8])

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.kernels.grouped.checks import expect
+from tuner.kernels.grouped.checks import expect, refuse_formats
+from tuner.kernels.grouped.signature import derived
 from tuner.runtime.dispatch import MAX_SIGNATURES
 from tuner.spec.errors import InputError
 
@@ -23,20 +24,28 @@ def check_layer(*tensors: Any) -> None:
         _passed.add(signature)
 
 
-def _check(
-    x: Any, gate_up: Any, down: Any, index: Any, weights: Any, gate_up_bias: Any, down_bias: Any
-) -> None:
+def _check(*tensors: Any) -> None:
+    x, gate_up, down, index, weights, gate_up_bias, down_bias, gate_up_scale, down_scale = tensors
+    refuse_formats(
+        {"gate_up": gate_up, "down": down, "gate_up_scale": gate_up_scale, "down_scale": down_scale}
+    )
     sizes: dict[str, Any] = {}
 
     def fit(name: str, tensor: Any, labels: tuple[str, ...], *dtypes: torch.dtype) -> None:
         expect(name, tensor, labels, dtypes, sizes, x)
 
     fit("x", x, ("tokens", "H"), torch.bfloat16, torch.float16)
-    fit("gate_up", gate_up, ("E", "2N", "H"), x.dtype)
-    if sizes["2N"] % 2:
-        raise InputError(f"gate_up has {sizes['2N']} rows for each expert, but needs N gates and N ups")
-    sizes["N"] = sizes["2N"] // 2
-    fit("down", down, ("E", "H", "N"), x.dtype)
+    fit("gate_up", gate_up, ("E", "2N", "H"), x.dtype, torch.float8_e4m3fn)
+    sizes.update(derived({**sizes, "K": sizes["H"]}))
+    fit("down", down, ("E", "H", "N"), gate_up.dtype)
+    if gate_up.dtype == torch.float8_e4m3fn:
+        sizes["H/128"] = sizes["K/128"]
+        fit("gate_up_scale", gate_up_scale, ("E", "2N/128", "H/128"), torch.float32)
+        fit("down_scale", down_scale, ("E", "H/128", "N/128"), torch.float32)
+    elif not (gate_up_scale is down_scale is None):
+        raise InputError(
+            f"gate_up is {gate_up.dtype}, but scales are for torch.float8_e4m3fn: leave them out"
+        )
     fit("top_k_index", index, ("tokens", "top_k"), torch.int64, torch.int32)
     fit("top_k_weights", weights, ("tokens", "top_k"), torch.float32, x.dtype)
     if gate_up_bias is not None:

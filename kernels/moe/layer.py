@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.kernels.grouped.checks import clamp_bounds
 from tuner.kernels.moe import passes
 from tuner.kernels.moe.checks import check_layer
-from tuner.kernels.moe.traced import traced_forward
+from tuner.kernels.moe.traced import traced_forward, traced_fp8
+from tuner.runtime.torch_ops import refuse_gradients
 
 
 def moe_experts(
@@ -19,6 +21,8 @@ def moe_experts(
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
     activation: str = "swiglu",
     layout: str = "halves",
     glu_alpha: float | None = None,
@@ -31,18 +35,24 @@ def moe_experts(
     `gate_up` is (E, 2N, H) and `down` is (E, H, N); for weights stored the other way round, pass their
     `transpose(1, 2)`. `top_k_index` and `top_k_weights` are (tokens, top_k), and ids outside 0 to E − 1 are
     skipped. `ep` says that about one id in `ep` is not: it chooses the configs, and changes no result.
+    Weights in e4m3 come with a float32 scale for each 128 × 128 block, and are for inference only.
     """
     tensors = (x, gate_up, down, top_k_index, top_k_weights, gate_up_bias, down_bias)
-    check_layer(*tensors)
-    train = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
+    check_layer(*tensors, gate_up_scale, down_scale)
     options = {
         "activation": activation,
         "layout": layout,
         "glu_alpha": glu_alpha,
         "linear_offset": linear_offset,
-        "clamp": (-clamp, clamp) if isinstance(clamp, int | float) else clamp,
+        "clamp": clamp_bounds(clamp),
         "ep": ep,
     }
+    if gate_up_scale is not None:
+        refuse_gradients("moe_experts in FP8", *tensors, gate_up_scale, down_scale)
+        if torch.compiler.is_compiling():
+            return traced_fp8(*tensors, gate_up_scale, down_scale, *options.values())
+        return passes.forward_fp8((*tensors, gate_up_scale, down_scale), options)
+    train = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
     if torch.compiler.is_compiling():
         return traced_forward(*tensors, train, *options.values())[0]
     return _Experts.apply(*tensors, options) if train else passes.forward(tensors, options, train)[0]

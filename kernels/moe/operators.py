@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping
 from math import gcd
 from typing import Any
 
-from tuner.kernels.rows.space import runs_cute
+from tuner.kernels import support
+from tuner.kernels.support import MAX_ROWS
 from tuner.spec.config import Config, grid
 from tuner.spec.device import H100, Device
 from tuner.spec.errors import InputError
 from tuner.spec.operator import Case, CuteKernel, Launch, Operator, Tensors
 from tuner.spec.problem import Bucket, Field, Problem
 
-MAX_ROWS = 2**30
 _STATIC_SMEM_BYTES = 47 << 10
 _LAUNCH_US = 2.0
 _CPU_BANDWIDTH = 1e10
@@ -39,6 +39,7 @@ class _LayerOperator(Operator):
 
 class MoeSort(_LayerOperator):
     name = "moe_sort"
+    support = (support.SORT, support.PORTABLE)
     fields = (
         Field("experts", maximum=2**16),
         *_SLOTS,
@@ -48,7 +49,7 @@ class MoeSort(_LayerOperator):
     checked_scenarios = ("skipped",)
 
     def configs(self, bucket: Bucket, device: Device) -> Iterator[Config]:
-        if runs_cute(device):
+        if support.SORT.serves(bucket.upper, device):
             for warps in (4, 8, 16, 32):
                 if 4 * (bucket.upper["experts"] + 1) * (warps + 2) <= _STATIC_SMEM_BYTES:
                     yield {"impl": "cute", "warps": warps}
@@ -94,13 +95,14 @@ class MoeCombine(_LayerOperator):
     """The weights' type is read at run time, so one winner serves every router and the backward pass."""
 
     name = "moe_combine"
+    support = (support.COMBINE, support.PORTABLE)
     fields = (*_SLOTS, Field("cols", maximum=2**24), Field("dtype", str, "bf16", ("bf16", "fp16")))
     timed_scenarios = ("weighted",)
     checked_scenarios = ("skipped", "unweighted")
 
     def configs(self, bucket: Bucket, device: Device) -> Iterator[Config]:
         problem = bucket.upper
-        if runs_cute(device):
+        if support.COMBINE.serves(problem, device):
             for config in grid(impl=["cute"], threads=[128, 64, 256], vectors=[1, 2, 4]):
                 fills = config["threads"] * config["vectors"] < max(2 * _vectors(problem), 65)
                 if fills and config["vectors"] * problem["top_k"] <= (32 if config["vectors"] == 1 else 16):

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.kernels.fp8.functions import quantize_fp8
 from tuner.kernels.grouped.functions import (
     grouped_gemm,
     grouped_gemm_dglu,
     grouped_gemm_glu,
+    grouped_gemm_quant,
     grouped_gemm_wgrad,
 )
 from tuner.kernels.moe.routing import combine, sort
@@ -30,6 +32,28 @@ def forward(inputs: Sequence[Any], options: Options, train: bool) -> list[Tensor
     del act
     out = combine(y, rows, offsets, weights)
     return [out] if preact is None else [out, offsets, tokens, rows, preact]
+
+
+def forward_fp8(inputs: Sequence[Any], options: Options) -> Tensor:
+    """Each token is quantised once, and the first product quantises its own result."""
+    x, gate_up, down, index, weights, gate_up_bias, down_bias, gate_up_scale, down_scale = inputs
+    offsets, tokens, rows = sort(index, gate_up.shape[0])
+    narrow, scale = quantize_fp8(x)
+    act, scale = grouped_gemm_glu(
+        narrow,
+        gate_up,
+        offsets,
+        x_scale=scale,
+        w_scale=gate_up_scale,
+        out_dtype=narrow.dtype,
+        bias=None if gate_up_bias is None else gate_up_bias.float(),
+        gather=tokens,
+        **options,
+    )
+    y = grouped_gemm_quant(
+        act, down, offsets, scale, down_scale, bias=down_bias, out_dtype=x.dtype, ep=options["ep"]
+    )
+    return combine(y, rows, offsets, weights)
 
 
 def backward(dout: Tensor, saved: list[Any], options: Options, needs: Sequence[bool]) -> list[Any]:

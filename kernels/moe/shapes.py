@@ -23,6 +23,8 @@ class Layer:
     """Whether the weights are stored as (E, H, 2N) and (E, N, H)."""
     bias: bool = False
     ep: int = 1
+    fp8: bool = False
+    """Whether the weights are block-scaled e4m3. `dtype` is then that of the activations."""
 
     def workload(self, max_tokens: int, train: bool) -> Iterator[Call]:
         """A call in every bucket that up to `max_tokens` tokens can reach: doubling skips none."""
@@ -36,9 +38,15 @@ class Layer:
         gate = {"activation": self.activation, "layout": self.layout}
         forward = {**groups, "w_major": "n" if self.transposed else "k", "bias": self.bias}
         first = {**forward, **gate, "k": hidden, "n": width, "gather": True}
+        second = {**forward, "k": width, "n": hidden}
         yield "moe_sort", {**slots, "experts": self.experts}
-        yield "grouped_gemm_glu", first
-        yield "grouped_gemm", {**forward, "k": width, "n": hidden}
+        if self.fp8:
+            yield "quantize_fp8", {"rows": tokens, "cols": hidden, "dtype": self.dtype}
+            yield "grouped_gemm_glu", {**first, "dtype": "e4m3", "out_dtype": "e4m3"}
+            yield "grouped_gemm_quant", {**second, "dtype": "e4m3", "out_dtype": self.dtype}
+        else:
+            yield "grouped_gemm_glu", first
+            yield "grouped_gemm", second
         yield "moe_combine", {**slots, "cols": hidden, "dtype": self.dtype}
         if not train:
             return

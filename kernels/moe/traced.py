@@ -65,6 +65,11 @@ traced_forward = define(
     lambda *args: passes.forward(args[:7], _options(args), args[7]),
     _fake_forward,
 )
+traced_fp8 = define(
+    f"moe_experts_fp8({_INPUTS}, Tensor gate_up_scale, Tensor down_scale, {_OPTIONS}) -> Tensor",
+    lambda *args: passes.forward_fp8(args[:9], _options(args)),
+    lambda x, *_: x.new_empty(x.shape),
+)
 _traced_backward = define(
     f"moe_experts_backward(Tensor dout, bool[] needs, {_INPUTS}, Tensor offsets, Tensor tokens, Tensor rows, "
     f"Tensor preact, {_OPTIONS}) -> Tensor[]",

@@ -11,6 +11,7 @@ from tuner.spec.operator import Operator
 _BUILT_IN = {
     "grouped_gemm_glu": "tuner.kernels.grouped.operators:GROUPED_GEMM_GLU",
     "grouped_gemm": "tuner.kernels.grouped.operators:GROUPED_GEMM",
+    "grouped_gemm_quant": "tuner.kernels.grouped.operators:GROUPED_GEMM_QUANT",
     "grouped_gemm_dglu": "tuner.kernels.grouped.operators:GROUPED_GEMM_DGLU",
     "grouped_gemm_wgrad": "tuner.kernels.grouped.operators:GROUPED_GEMM_WGRAD",
     "gemm": "tuner.kernels.grouped.operators:GEMM",
@@ -24,6 +25,7 @@ _BUILT_IN = {
     "softmax": "tuner.kernels.rows.operators:SOFTMAX",
     "rope": "tuner.kernels.rows.operators:ROPE",
     "elementwise": "tuner.kernels.rows.operators:ELEMENTWISE",
+    "quantize_fp8": "tuner.kernels.fp8.operators:QUANTIZE_FP8",
     "moe_sort": "tuner.kernels.moe.operators:MOE_SORT",
     "moe_combine": "tuner.kernels.moe.operators:MOE_COMBINE",
 }

@@ -14,7 +14,7 @@ _GELU_LINEAR = 0.7978845608
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
-def preact_column(t: Tiling, a: Arguments, column: Int32, half: int) -> Int32:
+def preact_column(t: Tiling, a: Arguments, column: Int32, half: Any) -> Int32:
     """Where a column's gate (half 0) or up (half 1) lies among the 2N."""
     if t.layout == "halves":
         return column + half * a.columns
@@ -25,6 +25,11 @@ def preact_vectors(t: Tiling, a: Arguments, column: Int32) -> list[Int32]:
     """Where the two 16-byte vectors start that hold the gates and ups of 8 columns."""
     first = preact_column(t, a, column, 0)
     return [first, first + 8 if t.layout == "interleaved" else preact_column(t, a, column, 1)]
+
+
+def gates_and_ups(t: Tiling) -> tuple[slice, slice]:
+    """Where they are among the 16 values of those two vectors."""
+    return (slice(0, 16, 2), slice(1, 16, 2)) if t.layout == "interleaved" else (slice(8), slice(8, 16))
 
 
 def _terms(t: Tiling, constants: Any, gate: Float32, up: Float32) -> tuple[Float32, Float32, Float32, Any]:

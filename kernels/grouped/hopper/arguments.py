@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from cutlass import BFloat16, Float16, Int32, Int64, cute
+from cutlass import BFloat16, Float8E4M3FN, Float16, Int32, Int64, cute
 
-ELEMENTS = {"bf16": BFloat16, "fp16": Float16}
+ELEMENTS = {"bf16": BFloat16, "fp16": Float16, "e4m3": Float8E4M3FN}
 
 
 class Side(NamedTuple):
@@ -14,6 +14,17 @@ class Side(NamedTuple):
     row_bytes: Int64
     column_bytes: Int64
     element_bytes: Int32
+
+
+class Scaled(NamedTuple):
+    """The further tensors of an FP8 product."""
+
+    x_scale: cute.Tensor  # (rows of x, K / 128), of any strides
+    w_scale: cute.Tensor  # (groups, weight rows / 128, K / 128), of any strides
+    out_scale: Any  # each of these four is a tensor or None
+    columnwise: Any
+    column_scale: Any
+    amax: Any
 
 
 class Arguments(NamedTuple):
@@ -30,6 +41,7 @@ class Arguments(NamedTuple):
     prob: Any
     gather: Any
     constants: Any
+    scaled: Any  # a Scaled or None
     groups: Int32
     rows: Int32
     columns: Int32

@@ -1,5 +1,7 @@
 """A warpgroup's epilogue buffer, where accumulators are transposed into rows, and the way out of it."""
 
+from typing import Any, NamedTuple
+
 from cutlass import Int32, Int64, cute, select_
 
 from tuner.kernels.grouped.hopper import ptx, tiling
@@ -7,6 +9,15 @@ from tuner.kernels.grouped.hopper.activation import preact_vectors
 from tuner.kernels.grouped.hopper.arguments import Arguments
 from tuner.kernels.grouped.hopper.ring import Tile, shared
 from tuner.kernels.grouped.hopper.tiling import Tiling
+
+
+class Vector(NamedTuple):
+    """Eight float32 values of a row of an output, which lie inside it if `room` is positive."""
+
+    row: Int32
+    column: Int32
+    room: Int32
+    values: Any
 
 
 def thread() -> Int32:
@@ -27,6 +38,11 @@ def element(t: Tiling, group: Int32, row: Int32, column: Int32) -> Int32:
 def address(matrix: cute.Tensor, row: Int32, column: Int32) -> Int64:
     size = matrix.element_type.width // 8
     return Int64(matrix.iterator.toint()) + size * (Int64(row) * matrix.stride[0] + Int64(column))
+
+
+def store_vector(t: Tiling, matrix: cute.Tensor, vector: Vector) -> None:
+    words = [ptx.pack(t.half, *vector.values[i : i + 2]) for i in range(0, 8, 2)]
+    ptx.store("global", address(matrix, vector.row, vector.column), words, vector.room)
 
 
 def vector_place(t: Tiling) -> tuple[Int32, Int32]:

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, const_expr, cute, range_constexpr
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from tuner.kernels.grouped.hopper import epilogue, operands, ptx, ring, tiling
+from tuner.kernels.grouped.hopper import direct, epilogue, operands, ptx, ring, scales, tiling
 from tuner.kernels.grouped.hopper.arguments import ELEMENTS, Arguments
 from tuner.kernels.grouped.hopper.ring import Tile
 from tuner.kernels.grouped.hopper.tiling import BLOCK, Tiling
@@ -31,12 +31,12 @@ def consume(t: Constexpr[Tiling], a: Arguments, group: Int32) -> None:
         rows, unowned = tile.rows, tile.first_row
         if rows >= 0:
             first_row = tile.first_row + (tile.expert * a.rows if const_expr(t.segmented) else 0)
-            part = Tile(tile.expert, first_row, rows, tile.first_column + 32 * t.strips * member, tile.depth)
-            side = epilogue.load_side(t, a, part)
+            part = tile._replace(first_row=first_row, first_column=tile.first_column + 32 * t.strips * member)
+            side = (direct if const_expr(t.fp8) else epilogue).load_side(t, a, part)
             stage, phase = _multiply_fitting(
                 t, a, accumulators, tile, group, stage, phase, t.row_step, t.tile_m
             )
-            epilogue.store(t, a, accumulators, part, side, group)
+            (direct if const_expr(t.fp8) else epilogue).store(t, a, accumulators, part, side, group)
     if const_expr(t.pingpong):
         _pass_turn(group, stage, phase)
     if const_expr(not t.segmented):
@@ -71,10 +71,12 @@ def _multiply_fitting(
 
 def _instruction(t: Tiling, rows: int) -> Any:
     majors = [OperandMajorMode.K if k else OperandMajorMode.MN for k in (t.w_major == "k", t.kind != "wgrad")]
-    source = warpgroup.OperandSource.SMEM
-    return cute.make_tiled_mma(
-        warpgroup.MmaF16BF16Op(ELEMENTS[t.dtype], Float32, (BLOCK, rows, 16), source, *majors)
-    )
+    source, element = warpgroup.OperandSource.SMEM, ELEMENTS[t.dtype]
+    if t.fp8:
+        return cute.make_tiled_mma(
+            warpgroup.MmaF8Op(element, element, Float32, (BLOCK, 128, 32), source, *majors)
+        )
+    return cute.make_tiled_mma(warpgroup.MmaF16BF16Op(element, Float32, (BLOCK, rows, 16), source, *majors))
 
 
 @cute.jit
@@ -93,18 +95,48 @@ def _clear_excess(t: Constexpr[Tiling], group: Int32, stage: Int32, depth_left: 
         cute.arch.barrier(barrier_id=barrier, number_of_threads=threads)
 
 
-def _issue(
-    mma: Any, sums: cute.Tensor, weights: cute.Tensor, x: cute.Tensor, slabs: list[Any], add: Any
-) -> None:
-    """One stage's WGMMAs. The tile's very first overwrites the accumulators, which saves clearing them."""
+def _fragments(t: Tiling, mma: Any, member: Any, rows: int) -> list[tuple[cute.Tensor, cute.Tensor]]:
+    """The A (1, block, step, slab) and the B (1, 1, step, slab) of each product in a stage."""
+    view, weights = mma.get_slice(0), operands.shared_weights(t, member)
+    if t.fp8:
+        pairs = [(operands.shared_rows(t, BLOCK, first), weights) for first in range(0, rows, BLOCK)]
+    else:
+        pairs = [(weights, operands.shared_rows(t, rows))]
+    return [
+        (mma.make_fragment_A(view.partition_A(a)), mma.make_fragment_B(view.partition_B(b))) for a, b in pairs
+    ]
+
+
+def _issue(mma: Any, sums: cute.Tensor, pair: Any, slabs: list[Any], add: Any) -> None:
+    """One stage's WGMMAs. Unless they `add`, the first overwrites the sums, which saves clearing them."""
     atom = cute.make_mma_atom(mma.op)
     atom.set(warpgroup.Field.ACCUMULATE, add)
     warpgroup.fence()
     for slab in slabs:
-        for step in range(BLOCK // 16):
-            cute.gemm(atom, sums, weights[None, None, step, slab], x[None, None, step, slab], sums)
+        for step in range(4):
+            cute.gemm(atom, sums, *(side[None, None, step, slab] for side in pair), sums)
             atom.set(warpgroup.Field.ACCUMULATE, True)
     warpgroup.commit_group()
+
+
+def _add_scaled(
+    t: Tiling, mma: Any, accumulators: cute.Tensor, fragments: list[Any], member: Any, stage: Int32
+) -> None:
+    """An FP8 stage: multiply 64 rows at a time apart from the accumulators, and add that with its scales.
+
+    While one warpgroup adds, the other has the tensor cores.
+    """
+    product = cute.make_rmem_tensor(((2, 2, 16), 1, 1), Float32)
+    by_weights = scales.of_weights(t, stage, member)
+    by_rows = [scales.of_row(t, stage, direct.slot_row(slot)) for slot in range(2 * len(fragments))]
+    for turn, pair in enumerate(fragments):
+        _issue(mma, product, pair, [stage], False)
+        factors = [[row * weight for row in by_rows[2 * turn :]] for weight in by_weights]
+        warpgroup.wait_group(0)
+        if pair is fragments[-1]:
+            ring.release(t, stage, True)
+        for i in range(64):  # Runs of 16 come from one box of the weights.
+            accumulators[64 * turn + i] += factors[i // 16 % len(factors)][i // 2 % 2] * product[i]
 
 
 @cute.jit
@@ -118,13 +150,11 @@ def _multiply(
     phase: Int32,
     rows: Constexpr[int],
 ) -> tuple[Int32, Int32]:
-    mma = _instruction(t, rows)
-    view = mma.get_slice(0)
     member = 0 if const_expr(t.team == 1) else group
-    weights = mma.make_fragment_A(
-        view.partition_A(operands.shared_weights(t, member))
-    )  # (1, block, step, slab)
-    x = mma.make_fragment_B(view.partition_B(operands.shared_rows(t, rows)))  # (1, 1, step, slab)
+    mma = _instruction(t, rows)
+    fragments = _fragments(t, mma, member, rows)
+    if const_expr(t.fp8):
+        accumulators.fill(0.0)
     used = cute.make_layout(((2, 2, rows // 8), t.blocks, 1), stride=((1, 2, 4), t.tile_m // 2, 0))
     sums = cute.make_tensor(accumulators.iterator, used)
     previous = stage
@@ -135,19 +165,23 @@ def _multiply(
         if const_expr(t.gather):
             # cp.async wrote through the generic proxy, and WGMMA reads through the asynchronous one.
             cute.arch.fence_view_async_shared()
-        _issue(mma, sums, weights, x, [stage * t.slabs + slab for slab in range(t.slabs)], k > 0)
-        if const_expr(t.team > 1):
+        slabs = [stage * t.slabs + slab for slab in range(t.slabs)]
+        if const_expr(t.fp8):
+            _add_scaled(t, mma, accumulators, fragments, member, stage)
+        elif const_expr(t.team > 1):
+            _issue(mma, sums, fragments[0], slabs, k > 0)
             # The rest of the team keeps the tensor cores busy, so free the stage at the first moment.
             warpgroup.wait_group(0)
             ring.release(t, stage, True)
         else:
+            _issue(mma, sums, fragments[0], slabs, k > 0)
             warpgroup.wait_group(1)
             ring.release(t, previous, k > 0)
         previous = stage
         stage, phase = ring.advance(stage, phase, a.stages)
     if const_expr(t.pingpong):
         _pass_turn(group, stage, phase)
-    if const_expr(t.team == 1):
+    if const_expr(t.team == 1 and not t.fp8):
         warpgroup.wait_group(0)
         ring.release(t, previous, True)
     return stage, phase

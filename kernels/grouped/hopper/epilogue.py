@@ -38,13 +38,13 @@ def _lane_column(t: Tiling, part: Tile, strip: int) -> Int32:
 
 
 @cute.jit
-def _read(t: Constexpr[Tiling], side: Side, row: Int32, column: Any) -> Float32:
+def read(t: Constexpr[Tiling], side: Side, row: Int32, column: Any) -> Float32:
     address = side.address + Int64(row) * side.row_bytes + Int64(column) * side.column_bytes
     value = Float32(0.0)
     if side.element_bytes == 4:
         value = ptx.load("global", address, 1, Float32)
     else:
-        narrow = cute.make_tensor(cute.make_ptr(ELEMENTS[t.dtype], address, cute.AddressSpace.gmem), 1)
+        narrow = cute.make_tensor(cute.make_ptr(ELEMENTS[t.half], address, cute.AddressSpace.gmem), 1)
         value = Float32(narrow[0])
     return value
 
@@ -52,14 +52,14 @@ def _read(t: Constexpr[Tiling], side: Side, row: Int32, column: Any) -> Float32:
 def load_side(t: Tiling, a: Arguments, part: Tile) -> TileSide:
     if t.kind == "dglu":
         dglu.prefetch(t, a, part)
-    alpha = _read(t, a.alpha, part.expert, 0) if t.alpha else None
+    alpha = read(t, a.alpha, part.expert, 0) if t.alpha else None
     bias, prob = [], []
     for strip in range(t.strips if t.bias else 0):
         column = cutlass.min(_lane_column(t, part, strip), a.columns - 1)
         places = [preact_column(t, a, column, half) for half in (0, 1)] if t.kind == "glu" else [column]
-        bias.append([_read(t, a.bias, part.expert, place) for place in places])
+        bias.append([read(t, a.bias, part.expert, place) for place in places])
     for row in range(0, t.tile_m if t.prob else 0, 128):
-        prob.append(_read(t, a.prob, cutlass.min(part.first_row + row + buffer.thread(), a.rows - 1), 0))
+        prob.append(read(t, a.prob, cutlass.min(part.first_row + row + buffer.thread(), a.rows - 1), 0))
     return TileSide(alpha, bias, prob)
 
 
@@ -83,7 +83,7 @@ def _sums(t: Tiling, accumulators: cute.Tensor, strip: int, octet: int, row: int
     return [Float32(select_(upper, second, first)), Float32(select_(upper, first, second))]
 
 
-def _finish(t: Tiling, a: Arguments, sums: Any, alpha: Any, bias: Any, prob: Any) -> list[Float32]:
+def finish(t: Tiling, a: Arguments, sums: Any, alpha: Any, bias: Any, prob: Any) -> list[Float32]:
     """An element of each of the buffer's planes."""
     if t.alpha:
         sums = [value * alpha for value in sums]
@@ -110,8 +110,8 @@ def _stage_rows(
             words = []  # (octet, plane)
             for octet in octets:
                 sums = [_sums(t, accumulators, strip, octet, row) for row in (0, 1)]
-                rows = [_finish(t, a, sums[row], side.alpha, bias, probs[octet][row]) for row in (0, 1)]
-                words.append([ptx.pack(t.dtype, *values) for values in zip(*rows, strict=True)])
+                rows = [finish(t, a, sums[row], side.alpha, bias, probs[octet][row]) for row in (0, 1)]
+                words.append([ptx.pack(t.half, *values) for values in zip(*rows, strict=True)])
             target = buffer.element(
                 t, group, (lane & (count - 1)) + start % t.buffer_rows, _strip_column(t, strip)
             )
@@ -173,8 +173,13 @@ def zero_rows(t: Constexpr[Tiling], a: Arguments, first_row: Int32) -> None:
     warps = 4 * t.warpgroups
     row = first_row + cute.arch.block_idx()[0] * warps + (cute.arch.thread_idx()[0] >> 5) - 4
     matrices = [a.out] + [a.preact] * t.preact + [a.act] * t.act
+    matrices += [a.scaled.columnwise] if const_expr(t.columnwise) else []
     while row < a.rows:
         for which in range_constexpr(len(matrices)):
             for column in cutlass.range(8 * cute.arch.lane_idx(), matrices[which].shape[1], 8 * 32, unroll=1):
-                ptx.store("global", buffer.address(matrices[which], row, column), [Int32(0)] * 4)
+                zeros = [Int32(0)] * (matrices[which].element_type.width // 4)
+                ptx.store("global", buffer.address(matrices[which], row, column), zeros)
+        if const_expr(t.quantised):
+            for block in cutlass.range(cute.arch.lane_idx(), a.scaled.out_scale.shape[1], 32, unroll=1):
+                ptx.store("global", buffer.address(a.scaled.out_scale, row, block), [Float32(1)])
         row += cute.arch.grid_dim()[0] * warps

@@ -7,14 +7,16 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from tuner.kernels.grouped.hopper import consumer, operands, producer, ptx, ring, scheduler
-from tuner.kernels.grouped.hopper.arguments import ELEMENTS, Arguments, Side
+from tuner.kernels.grouped.hopper.arguments import ELEMENTS, Arguments, Scaled, Side
 from tuner.kernels.grouped.hopper.tiling import Tiling
 
 
 def _registers(t: Tiling) -> tuple[int, ...]:
     """Registers for a producer and a consumer thread, where equal shares would not hold the accumulators."""
-    if t.accumulators + 48 <= 65536 // t.threads:
+    if t.accumulators + 48 + 64 * t.fp8 <= 65536 // t.threads:
         return ()
+    if t.fp8:
+        return 40, 232
     return (56, 224) if t.warpgroups == 2 else (56, 152)
 
 
@@ -39,7 +41,7 @@ def _grouped_gemm(
     if warp < 4:
         if const_expr(bool(registers)):
             cute.arch.setmaxregister_decrease(registers[0])
-        if warp < (4 if const_expr(t.gather) else 1):
+        if warp < (4 if const_expr(t.copies) else 1):
             producer.produce(t, a, w_map, x_map, warp)
     else:
         if const_expr(bool(registers)):
@@ -71,6 +73,7 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         constants: Any,
         act: Any,
         dprob: Any,
+        scaled: Any,
         stages: Int32,
         band: Int32,
         box_rows: Int32,
@@ -82,7 +85,7 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         groups, rows, columns = _sizes(t, x, w, out)
         a = Arguments(
             x, offsets, out, preact, act, dprob, bias, alpha, prob, gather, constants,
-            groups, rows, columns, stages, band, box_rows,
+            Scaled(*scaled) if const_expr(t.fp8) else None, groups, rows, columns, stages, band, box_rows,
         )  # fmt: skip
         _grouped_gemm(t, a, operands.map_weights(t, w), operands.map_rows(t, x, box_rows)).launch(
             grid=(blocks, 1, 1),
@@ -93,22 +96,31 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
             stream=stream,
         )
 
-    def fake(rank: int, contiguous: int, element: Any = ELEMENTS[t.dtype]) -> Any:
+    def fake(rank: int, contiguous: int | None, element: Any = ELEMENTS[t.half]) -> Any:
         shape = tuple(cute.sym_int32() for _ in range(rank))
         stride = tuple(1 if mode == contiguous else cute.sym_int64() for mode in range(rank))
-        return make_fake_tensor(element, shape, stride, assumed_align=16 if element.width == 16 else 4)
+        return make_fake_tensor(element, shape, stride, assumed_align=16 if element.width <= 16 else 4)
 
     side = (Int64(0), Int64(0), Int64(0), Int32(0))
+    operand, result = ELEMENTS[t.dtype], ELEMENTS[t.out_dtype or t.dtype]
+    scaled = (
+        fake(2, None, Float32),
+        fake(3, None, Float32),
+        fake(2, 1, Float32) if t.quantised else None,
+        *((fake(2, 1, result), fake(2, 1, Float32)) if t.columnwise else (None, None)),
+        fake(1, 0, Float32) if t.amax else None,
+    )
     return launch, [
-        fake(2, 0 if t.kind == "wgrad" else 1),
-        fake(3, 2 if t.w_major == "k" else 1),
+        fake(2, 0 if t.kind == "wgrad" else 1, operand),
+        fake(3, 2 if t.w_major == "k" else 1, operand),
         None if t.kind == "dense" else fake(1, 0, Int32),
-        fake(2, 1, Float32) if t.partial else fake(2, 1),
+        fake(2, 1, Float32 if t.partial else result),
         fake(2, 1) if t.preact or t.kind == "dglu" else None,
         *(side if given else None for given in (t.bias, t.alpha, t.prob, t.gather)),
         (Float32(0),) * 4 if t.activation == "swiglu_clamped" else None,
         fake(2, 1) if t.act else None,
         fake(2, 1, Float32) if t.dprob else None,
+        scaled if t.fp8 else None,
         *[Int32(0)] * 4,
         make_fake_stream(use_tvm_ffi_env_stream=True),
     ]

@@ -46,6 +46,7 @@ def bind(t: Tiling, config: Config, problem: Problem, device: Device, compiled: 
         constants: signature.Constants,
         act: Tensor | None,
         dprob: Tensor | None,
+        *scaled: Any,
     ) -> None:
         compiled(
             x,
@@ -60,6 +61,7 @@ def bind(t: Tiling, config: Config, problem: Problem, device: Device, compiled: 
             constants if clamped else None,
             act,
             dprob,
+            scaled or None,
             *schedule,
         )
 
@@ -71,11 +73,24 @@ def bind(t: Tiling, config: Config, problem: Problem, device: Device, compiled: 
             launch(x, w, offsets, sums.flatten(0, 1), *rest)
             out.copy_(sums.sum(0))
         elif t.dprob:
-            sums = rest[-1].new_zeros(-(-w.shape[1] // (32 * t.strips)), len(out))
-            launch(x, w, offsets, out, *rest[:-1], sums)  # type: ignore[call-arg]
-            torch.sum(sums, 0, out=rest[-1])
+            sums = rest[7].new_zeros(-(-w.shape[1] // (32 * t.strips)), len(out))
+            launch(x, w, offsets, out, *rest[:7], sums, *rest[8:])
+            torch.sum(sums, 0, out=rest[7])
         else:
             launch(x, w, offsets, out.flatten(0, 1) if t.kind == "wgrad" else out, *rest)
 
-    direct: Launch = launch if t.kind in ("glu", "plain") else with_views
+    def with_scales(*args: Any) -> None:
+        *before, x_scale, w_scale, out_scale, columnwise, column_scale, amax = args
+        if t.columnwise:
+            column_scale.fill_(1)  # The groups may need fewer blocks than there is room for.
+        if t.amax:
+            amax.zero_()
+        scales = signature.as_product(t.kind, x_scale, w_scale)
+        (with_views if t.kind == "dglu" else launch)(
+            *before, *scales, out_scale, columnwise, column_scale, amax
+        )
+
+    direct: Launch = launch if t.kind in ("glu", "plain", "quant") else with_views
+    if t.fp8 and (t.kind == "dglu" or t.columnwise or t.amax):
+        direct = with_scales
     return direct if problem["aligned"] else through_copies(direct, t, problem)

@@ -1,4 +1,4 @@
-"""Serves tensors that TMA cannot address by copying them, with N and K padded to multiples of 8."""
+"""Serves tensors that TMA cannot address by copying them, with N and K padded to whole 16-byte vectors."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from tuner.kernels.grouped.hopper.tiling import Tiling
 from tuner.spec.operator import Launch
 from tuner.spec.problem import Problem
 
-MATRICES = ("x", "w", "out", "preact", "act")
+MATRICES = ("x", "w", "out", "preact", "act", "columnwise")
 """The arguments that are moved 16 bytes at a time."""
 
 
@@ -19,13 +19,13 @@ def suits_tma(tensor: Tensor, contiguous: int) -> bool:
     return (
         strides.pop(contiguous) == 1
         and tensor.data_ptr() % 16 == 0
-        and all(stride > 0 and stride % 8 == 0 for stride in strides)
+        and all(stride > 0 and stride * tensor.element_size() % 16 == 0 for stride in strides)
     )
 
 
 def through_copies(launch: Launch, t: Tiling, problem: Problem) -> Launch:
-    real = signature.sizes(problem)
-    wide = {"K": real["K"] + -real["K"] % 8, "N": real["N"] + -real["N"] % 8}
+    real, unit = signature.sizes(problem), signature.alignment(problem["dtype"])
+    wide = {label: real[label] + -real[label] % unit for label in "KN"}
     wide["2N"] = 2 * wide["N"]
     shapes, results = signature.SHAPES[t.kind], signature.results(problem)
 
@@ -50,8 +50,8 @@ def through_copies(launch: Launch, t: Tiling, problem: Problem) -> Launch:
         return copy
 
     def copying(*given: Any) -> None:
-        args = dict(zip(signature.ARGUMENTS, given, strict=True))
-        used = args | {name: fitting(name, args[name]) for name in shapes if args[name] is not None}
+        args = dict(zip(signature.arguments(problem), given, strict=True))
+        used = args | {name: fitting(name, args[name]) for name in shapes if args.get(name) is not None}
         if args["offsets"] is not None:
             used["offsets"] = args["offsets"].contiguous()
         launch(*used.values())

@@ -1,11 +1,11 @@
-"""The producer walks this block's tiles and fills the ring: one warp with TMA, or four when they gather."""
+"""The producer walks this block's tiles and fills the ring: one warp with TMA, or four that also copy."""
 
 from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr, select_
 
-from tuner.kernels.grouped.hopper import operands, ptx, ring, scheduler
+from tuner.kernels.grouped.hopper import operands, ptx, ring, scales, scheduler
 from tuner.kernels.grouped.hopper.arguments import Arguments
 from tuner.kernels.grouped.hopper.ring import Tile
 from tuner.kernels.grouped.hopper.tiling import BLOCK, Tiling
@@ -23,6 +23,7 @@ def produce(t: Constexpr[Tiling], a: Arguments, w_map: Any, x_map: Any, warp: In
         # Weights that no other tile reads should not push x out of L2.
         policy = Int64(select_(group.row_tiles == 1, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL)))
         sources = _source_rows(t, a, tile) if const_expr(t.gather) else None
+        origins = scales.origins(t, a, tile) if const_expr(t.fp8) else None
         # An empty segment takes one stage too, for its note.
         for k in cutlass.range(0, max(tile.depth, 1), t.tile_k, unroll=1):
             cute.arch.mbarrier_wait(ring.empty(stage), phase)
@@ -33,6 +34,10 @@ def produce(t: Constexpr[Tiling], a: Arguments, w_map: Any, x_map: Any, warp: In
                     _load_boxes(t, a, w_map, x_map, tile, stage, group.first_k + k, policy)
             if const_expr(t.gather):
                 _gather_rows(t, a, sources, tile.rows, stage, k)
+            if const_expr(t.fp8):
+                scales.copy(t, a, origins, tile.rows, stage, k)
+            if const_expr(t.copies):
+                cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(stage))
             stage, phase = ring.advance(stage, phase, a.stages)
         index += s.step
     _finish(t, a, stage, phase)
@@ -54,22 +59,22 @@ def _load_boxes(
     rank = cute.arch.block_idx()[0]
     # The last box may run past the group: rows are independent, and the epilogue masks them.
     rows = Int32(0) if const_expr(t.gather) else (tile.rows + a.box_rows - 1) & -a.box_rows
-    cute.arch.mbarrier_arrive_and_expect_tx(ring.full(stage), (t.tile_n + rows) * t.tile_k * 2)
+    cute.arch.mbarrier_arrive_and_expect_tx(ring.full(stage), (t.tile_n + rows) * t.slabs * 128)
     barrier = Int32(ring.full(stage).toint())
-    for turn in range_constexpr(t.tile_n // BLOCK // w_sharers):
+    box = operands.box_weights(t)
+    for turn in range_constexpr(t.tile_n // box // w_sharers):
         block = turn * w_sharers + (rank & (w_sharers - 1))
         for slab in range_constexpr(t.slabs):
-            target = operands.slab_address(t, stage * t.slabs + slab) + block * (BLOCK * 128)
-            at = operands.block_coordinates(t, a, tile, block, k + slab * BLOCK)
+            target = operands.slab_address(t, stage * t.slabs + slab) + block * (box * 128)
+            at = operands.box_coordinates(t, a, tile, block, k + slab * BLOCK)
             ptx.tma_load(target, w_map, at, barrier, w_policy, w_sharers > 1)
     if const_expr(not t.gather):
         row = (rank & (x_sharers - 1)) * a.box_rows
         while row < rows:
             for slab in range_constexpr(t.slabs):
                 target = operands.slab_address(t, stage * t.slabs + slab) + (t.tile_n + row) * 128
-                at_row = [k + slab * BLOCK, tile.first_row + row][
-                    :: -1 if const_expr(t.kind == "wgrad") else 1
-                ]
+                order = -1 if const_expr(t.kind == "wgrad") else 1
+                at_row = [k + slab * BLOCK, tile.first_row + row][::order]
                 ptx.tma_load(target, x_map, at_row, barrier, Int64(ptx.EVICT_NORMAL), x_sharers > 1)
             row += x_sharers * a.box_rows
 
@@ -78,10 +83,7 @@ def _load_boxes(
 def _source_rows(t: Constexpr[Tiling], a: Arguments, tile: Tile) -> list[Int32]:
     """The rows of x that this thread copies from: eight threads share a row, so a pass covers 16."""
     row = tile.first_row + (cute.arch.thread_idx()[0] >> 3)
-    places = [Int64(min(row + 16 * turn, a.rows - 1)) for turn in range(t.tile_m // 16)]
-    # Of a 64-bit index this reads the low word.
-    indices = [ptx.load("global", a.gather.address + place * a.gather.row_bytes, 1) for place in places]
-    return [max(min(index, a.x.shape[0] - 1), 0) for index in indices]
+    return [operands.source_row(t, a, row + 16 * turn) for turn in range(t.tile_m // 16)]
 
 
 @cute.jit
@@ -89,33 +91,32 @@ def _gather_rows(
     t: Constexpr[Tiling], a: Arguments, sources: Any, rows: Int32, stage: Int32, k: Int32
 ) -> None:
     thread = cute.arch.thread_idx()[0]
-    row, vector = thread >> 3, thread & 7
+    row, vector, size = thread >> 3, thread & 7, 128 // t.slab_depth
     for slab in range_constexpr(t.slabs):
         # The same swizzle as TMA's: a row's 16-byte vectors are permuted by its number.
         target = operands.slab_address(t, stage * t.slabs + slab) + (t.tile_n + row) * 128
         target += (vector ^ (row & 7)) * 16
-        column = k + slab * BLOCK + 8 * vector
+        column = k + slab * BLOCK + 16 // size * vector
         inside = column < a.x.shape[1]
-        start = Int64(a.x.iterator.toint()) + Int64(select_(inside, 2 * column, 0))
+        start = Int64(a.x.iterator.toint()) + Int64(select_(inside, size * column, 0))
         for turn in range_constexpr(t.tile_m // 16):
             if 16 * turn < rows:
-                source = ptx.row_address(start, sources[turn], 2 * a.x.stride[0])
+                source = ptx.row_address(start, sources[turn], size * a.x.stride[0])
                 ptx.copy_async(target + turn * (16 * 128), source, 16 * Int32(inside))
-    cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(stage))
 
 
 @cute.jit
 def _finish(t: Constexpr[Tiling], a: Arguments, stage: Int32, phase: Int32) -> None:
     """Tell the consumers that the tiles have run out."""
     unowned = a.rows if const_expr(t.segmented) else scheduler.first_unowned_row(a)
-    end = Tile(Int32(0), unowned, Int32(-1), Int32(0), Int32(0))
+    end = Tile(Int32(0), unowned, Int32(-1), Int32(0), Int32(0), Int32(0))
     cute.arch.mbarrier_wait(ring.empty(stage), phase)
     if cute.arch.thread_idx()[0] == 0:
         ring.write_note(t, stage, end)
         cute.arch.mbarrier_arrive(ring.full(stage))
-    if const_expr(t.gather):
+    if const_expr(t.copies):
         cute.arch.mbarrier_arrive(ring.full(stage))
-    if const_expr(t.gather or t.cluster_size > 1):
+    if const_expr(t.copies or t.cluster_size > 1):
         # Stay until the ring has drained: our copies, and the other block's releases, need us alive.
         for _ in cutlass.range(a.stages - 1, unroll=1):
             stage, phase = ring.advance(stage, phase, a.stages)

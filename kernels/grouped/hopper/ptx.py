@@ -40,6 +40,22 @@ def copy_async(target: Int32, source: Int64, size: Int32) -> None:
     )
 
 
+def copy_word_async(target: Int32, source: Int64, room: Int32) -> None:
+    """Copy 4 bytes to shared memory if `room` is positive."""
+    inline_ptx(
+        "{ .reg .pred p; setp.gt.s32 p, {$r2}, 0; @p cp.async.ca.shared.global [{$r0}], [{$r1}], 4; }",
+        read_only_args=[target, source, Int32(room)],
+    )
+
+
+def raise_to(address: Int64, magnitude: Float32, room: Int32) -> None:
+    """If `room` is positive, an atomic maximum. Magnitudes order as their bits do, with NaN on top."""
+    inline_ptx(
+        "{ .reg .pred p; setp.gt.s32 p, {$r2}, 0; @p red.global.max.u32 [{$r0}], {$r1}; }",
+        read_only_args=[address, magnitude.bitcast(Int32), Int32(room)],
+    )
+
+
 def store_transposed(row_address: Int32, matrices: Sequence[Int32]) -> None:
     """Store a warp's 8×8 fragments with their columns as rows. Lane i gives the address of row i."""
     count = len(matrices)

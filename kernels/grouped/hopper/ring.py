@@ -19,6 +19,8 @@ class Tile(NamedTuple):
     first_column: Int32
     depth: Int32
     """How much of K is summed."""
+    number: Any = None
+    """With `columnwise`, its place among the row tiles of all groups."""
 
 
 def shared(offset: Any) -> Int32:
@@ -41,23 +43,28 @@ def advance(stage: Int32, phase: Int32, stages: Int32) -> tuple[Int32, Int32]:
 
 def write_note(t: Tiling, stage: Int32, tile: Tile) -> None:
     ptx.store("shared", shared(tiling.TILE_NOTES + 16 * stage), tile[:4])
-    if t.segmented:
-        ptx.store("shared", shared(tiling.TILE_DEPTHS + 4 * stage), [tile.depth])
+    if t.segmented or t.columnwise:
+        ptx.store(
+            "shared", shared(tiling.TILE_EXTRAS + 4 * stage), [tile.depth if t.segmented else tile.number]
+        )
 
 
 def read_note(t: Tiling, stage: Int32, depth: Int32) -> Tile:
     """`depth` is all of K."""
     expert, first_row, rows, first_column = ptx.load("shared", shared(tiling.TILE_NOTES + 16 * stage), 4)
+    extra = (
+        ptx.load("shared", shared(tiling.TILE_EXTRAS + 4 * stage), 1) if t.segmented or t.columnwise else None
+    )
     if t.segmented:
-        depth = cute.arch.make_warp_uniform(ptx.load("shared", shared(tiling.TILE_DEPTHS + 4 * stage), 1))
-    return Tile(expert, first_row, cute.arch.make_warp_uniform(rows), first_column, depth)
+        depth = cute.arch.make_warp_uniform(extra)
+    return Tile(expert, first_row, cute.arch.make_warp_uniform(rows), first_column, depth, extra)
 
 
 @cute.jit
 def initialise(t: Constexpr[Tiling]) -> None:
     """For one thread to run."""
     for stage in range_constexpr(t.most_stages):
-        cute.arch.mbarrier_init(full(stage), 1 + 128 * t.gather)
+        cute.arch.mbarrier_init(full(stage), 1 + 128 * t.copies)
         # A multicast overwrites the stage in both blocks, so the consumer warps of both must let go of it.
         cute.arch.mbarrier_init(empty(stage), 4 * t.team * t.cluster_size)
     cute.arch.mbarrier_init_fence()

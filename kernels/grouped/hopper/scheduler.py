@@ -175,4 +175,5 @@ def locate(t: Constexpr[Tiling], a: Arguments, s: Schedule, index: Int32) -> tup
         skipped = max(t.row_step * (piece * each + min(piece, longer)), 0)
         rows = t.row_step * (each + Int32(piece < longer))
     rows = max(min(rows, size - skipped, t.tile_m), 0)
-    return Tile(group.number, group.first_row + skipped, rows, column * t.tile_columns, group.depth), group
+    place = (group.first_row + skipped, rows, column * t.tile_columns)
+    return Tile(group.number, *place, group.depth, first + row), group

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from tuner.kernels.grouped.signature import element_type
+
 BLOCK = 64
-"""Weight rows in one WGMMA, and elements of K in one 128-byte swizzled row."""
-MAX_EXPERTS = 32 * 32
+"""The M of a WGMMA, and the 16-bit elements of K in one 128-byte swizzled row."""
 MAX_STAGES = 16
 _SMEM_BYTES = 227 * 1024
 
@@ -13,8 +14,8 @@ _SMEM_BYTES = 227 * 1024
 FULL_BARRIERS = 0
 EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES
 TILE_NOTES = EMPTY_BARRIERS + 8 * MAX_STAGES
-TILE_DEPTHS = TILE_NOTES + 16 * MAX_STAGES
-CHUNK_TILES = TILE_DEPTHS + 4 * MAX_STAGES
+TILE_EXTRAS = TILE_NOTES + 16 * MAX_STAGES
+CHUNK_TILES = TILE_EXTRAS + 4 * MAX_STAGES
 HANDOFFS = CHUNK_TILES + 4 * 32
 ROW_SCALES = HANDOFFS + 16
 
@@ -52,6 +53,28 @@ class Tiling:
     dprob: bool = False
     partial: bool = False
     """Whether K is split, and the output is each segment's sum in float32."""
+    out_dtype: str | None = None
+    """This and the next two are for FP8 operands."""
+    columnwise: bool = False
+    amax: bool = False
+
+    @property
+    def fp8(self) -> bool:
+        return self.dtype == "e4m3"
+
+    @property
+    def quantised(self) -> bool:
+        return self.out_dtype == "e4m3"
+
+    @property
+    def half(self) -> str:
+        """The type of the 16-bit tensors."""
+        return element_type("preact", self.dtype, self.out_dtype)
+
+    @property
+    def copies(self) -> bool:
+        """Whether all the producer's threads copy, beside TMA: gathered rows, or scales."""
+        return self.gather or self.fp8
 
     @property
     def segmented(self) -> bool:
@@ -61,7 +84,9 @@ class Tiling:
     @property
     def row_step(self) -> int:
         """A tile's rows are rounded up to this, to choose its WGMMA. Transposed, they come in boxes of 64."""
-        return BLOCK if self.kind == "wgrad" else 16
+        if self.columnwise:
+            return 128
+        return BLOCK if self.kind == "wgrad" or self.fp8 else 16
 
     @cached_property
     def team(self) -> int:
@@ -70,7 +95,7 @@ class Tiling:
 
     @cached_property
     def blocks(self) -> int:
-        """WGMMAs that one warpgroup issues for each step of K."""
+        """Runs of 64 weight rows that one warpgroup takes."""
         return self.tile_n // BLOCK // self.team
 
     @cached_property
@@ -116,9 +141,19 @@ class Tiling:
         return 32 // self.strips
 
     @property
+    def slab_depth(self) -> int:
+        """Elements of K in 128 bytes."""
+        return 128 if self.fp8 else BLOCK
+
+    @property
     def slabs(self) -> int:
-        """A stage is this many slabs, each 64 elements of K deep: the weights, then the rows."""
-        return self.tile_k // BLOCK
+        """A stage is this many slabs: the weights, then the rows."""
+        return self.tile_k // self.slab_depth
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of an FP8 stage: a scale for each row, then two for each warpgroup's weights."""
+        return 4 * self.tile_m + 16
 
     @property
     def slab_bytes(self) -> int:
@@ -131,10 +166,14 @@ class Tiling:
 
     @property
     def buffer_bytes(self) -> int:
+        if self.fp8:  # Only maxima pass through it: of each row, then of each warp's columns.
+            return 4 * self.tile_m * self.quantised + 16 * 256 * self.columnwise
         return self.planes * self.buffer_rows * self.plane_pitch
 
     @property
     def buffers_start(self) -> int:
+        if self.fp8:
+            return ROW_SCALES + _SMEM_BYTES // self.slab_bytes * self.scale_bytes
         return ROW_SCALES + (4 * self.tile_m * self.warpgroups if self.prob else 0)
 
     @cached_property

@@ -1,7 +1,7 @@
 """Operands, and their results in float64 by code that shares nothing with the operators."""
 
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import max_pool2d, silu
 
 
 def operands(where, sizes=(3, 0, 40, 21), k=64, n=32, spare=0, dtype=torch.bfloat16):
@@ -27,3 +27,14 @@ def assert_rows_match(actual, expected):
     assert actual.shape == expected.shape
     error = (actual.double() - expected).norm(dim=1)
     assert (error <= 2 * torch.finfo(actual.dtype).eps * expected.norm(dim=1) + 1e-5).all()
+
+
+def block_scaled(values, height):
+    """In e4m3, with a scale for each block of `height` × 128, and what the two stand for in float64."""
+    rows, cols = values.shape[-2:]
+    scale = max_pool2d(values.abs().view(-1, rows, cols), (height, 128), ceil_mode=True) / 448
+    scale = scale.view(*values.shape[:-2], *scale.shape[1:])
+    scale = scale * (1 + 3 * torch.rand_like(scale))  # Neighbours must differ, for a mix-up to show.
+    spread = scale[..., torch.arange(rows) // height, :][..., torch.arange(cols) // 128]
+    narrow = (values / spread).to(torch.float8_e4m3fn)
+    return narrow, scale, narrow.double() * spread

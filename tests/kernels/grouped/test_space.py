@@ -24,7 +24,8 @@ def samples(**counts):
 
 def draw(kind, seed, device, impl, scale):
     """An operator, a problem with a random mix of options, and one of its configs."""
-    rng, op = random.Random(f"{kind}{seed}"), registry.get(NAMES[kind])
+    rng, (kind, fp8, _) = random.Random(f"{kind}{seed}"), kind.partition("_fp8")
+    op = registry.get(NAMES[kind])
     layout, major = ARRANGEMENTS[seed % len(ARRANGEMENTS)]
     experts = 1 if kind == "dense" else rng.choice([1, 5, 33, 130][: 4 if scale > 1 else 2])
     shape = {
@@ -41,6 +42,12 @@ def draw(kind, seed, device, impl, scale):
             for option in ("bias", "alpha", "prob", "gather", "preact", "act", "dprob")
         },
     }
+    if fp8 or kind == "quant":
+        out_dtype = rng.choice(["bf16", "fp16", "e4m3", "e4m3"])
+        shape |= {"dtype": "e4m3", "out_dtype": out_dtype, "amax": rng.random() < 0.5, "w_major": "k"}
+        shape["columnwise"] = out_dtype == "e4m3" and rng.random() < 0.5
+        if layout == "halves" and impl == "cute" and kind != "quant":
+            shape["n"] = rng.choice([128, 384] if kind == "dglu" and out_dtype == "e4m3" else [64, 192, 512])
     problem = op.problem({field.name: shape[field.name] for field in op.fields if field.name in shape})
     return op, problem, rng.choice([c for c in op.configs(op.bucket(problem), device) if c["impl"] == impl])
 
@@ -53,18 +60,18 @@ def check(op, problem, config, where):
     runs = []
     for _ in range(2):
         case.call(launch)()
-        runs.append([case.args[name].clone() for name in case.outputs])
+        runs.append([case.args[name].clone().view(torch.uint8) for name in case.outputs])
     assert all(map(torch.equal, *runs))
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-@samples(glu=18, plain=8, dglu=18, wgrad=12, dense=6)
+@samples(glu=18, plain=8, dglu=18, wgrad=12, dense=6, glu_fp8=12, dglu_fp8=12, quant=8)
 def test_portable_configs_match_the_reference(kind, seed, where):
     check(*draw(kind, seed, describe(torch.device(where)), "torch", scale=1), where)
 
 
 @pytest.mark.gpu
-@samples(glu=60, plain=14, dglu=24, wgrad=16, dense=12)
+@samples(glu=60, plain=14, dglu=24, wgrad=16, dense=12, glu_fp8=36, dglu_fp8=24, quant=18)
 def test_hopper_configs_match_the_reference(kind, seed, hopper):
     check(*draw(kind, seed, hopper, "cute", scale=4), "cuda:0")
 
@@ -78,7 +85,7 @@ def test_split_k_matches_the_reference(split, hopper):
     check(op, problem, random.Random(split).choice(configs), "cuda:0")
 
 
-@samples(glu=6, plain=1, dglu=1, wgrad=1, dense=1)
+@samples(glu=6, plain=1, dglu=1, wgrad=1, dense=1, glu_fp8=3, dglu_fp8=1, quant=1)
 def test_hopper_configs_compile_without_a_gpu(kind, seed):
     op, problem, config = draw(kind, seed, H100, "cute", scale=4)
     binary = compile_kernel(op, op.kernel(config, problem, H100), H100.arch).read_bytes()
@@ -86,7 +93,7 @@ def test_hopper_configs_compile_without_a_gpu(kind, seed):
     assert b"_grouped_gemm" in binary
 
 
-@pytest.mark.parametrize("kind", ["glu", "plain", "dglu", "wgrad"])
+@pytest.mark.parametrize("kind", ["glu", "plain", "quant", "dglu", "wgrad"])
 def test_on_hopper_the_heuristic_runs_the_cute_kernel(kind):
     op = registry.get(NAMES[kind])
     for shape in op.workload(H100):
