@@ -68,6 +68,7 @@ ROWS = Support(
     limits="up to 2^27 columns and 2^30 rows",
     within=lambda problem: problem["cols"] <= MAX_COLS and problem["rows"] <= MAX_ROWS,
 )
+POINTWISE = Support("cute", "sm_80+")
 QUANTIZE = Support(
     "cute", "sm_80+", limits="cols is a multiple of 8", within=lambda problem: problem["cols"] % 8 == 0
 )

@@ -9,11 +9,13 @@ from typing import Any
 
 from tuner.kernels.rows import cost, expression, space
 from tuner.kernels.rows.variants import ITEMSIZE, Variant
+from tuner.kernels.support import MAX_COLS, POINTWISE, PORTABLE, ROWS
 from tuner.spec.config import Config
 from tuner.spec.device import Device
 from tuner.spec.errors import InputError
 from tuner.spec.operator import Case, CuteKernel, Launch, Operator, Tensors
 from tuner.spec.problem import Bucket, Field, Problem
+from tuner.spec.support import capability
 
 DTYPES = ("bf16", "fp16", "fp32")
 _ROWS = Field("rows", minimum=0, bucketed=True)
@@ -42,6 +44,7 @@ class Reduction(_RowOperator):
     """A norm or softmax. Its launch takes (plan, out, x, residual, weight, bias, scale, eps, pdl)."""
 
     checked_scenarios = ("extreme",)
+    support = (ROWS, PORTABLE)
 
     def __init__(self, name: str, variant: Variant) -> None:
         self.name, self.variant = name, variant
@@ -89,7 +92,7 @@ class Reduction(_RowOperator):
             weight_dtype=problem.get("weight_dtype"),
             ahead=space.weights_ahead(self.variant, config, problem),
             packed=space.stays_packed(self.variant, config, problem),
-            capability=space.capability(device),
+            capability=capability(device.arch),
         )
 
     def bind(self, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
@@ -123,6 +126,7 @@ class Reduction(_RowOperator):
 
 class _Pointwise(_RowOperator):
     compiled_fields: tuple[str, ...]
+    support = (POINTWISE, PORTABLE)
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
         return cost.pointwise_us(config, problem, device)
@@ -148,7 +152,7 @@ class Rope(_Pointwise):
     name = "rope"
     fields = (
         _ROWS,
-        Field("cols", minimum=2, maximum=space.MAX_COLS),
+        Field("cols", minimum=2, maximum=MAX_COLS),
         _DTYPE,
         Field("rotated", default=0, minimum=0),
         Field("interleaved", bool, False),

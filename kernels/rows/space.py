@@ -2,26 +2,16 @@
 
 from collections.abc import Iterator
 
+from tuner.kernels import support
 from tuner.kernels.rows.gpu.tiling import Tiling, ceil_div, peel_of
 from tuner.kernels.rows.variants import ITEMSIZE, Variant
 from tuner.spec.config import Config, grid
 from tuner.spec.device import Device
 from tuner.spec.problem import Problem
+from tuner.spec.support import capability
 
-MAX_COLS = 2**27
-MAX_ROWS = 2**30
-"""Row numbers, and byte offsets within a row, are 32-bit."""
 _LAYOUT = ("thr_m", "thr_n", "val_m", "val_n", "vec", "cluster")
 _HELD_WORDS = 64
-
-
-def capability(device: Device) -> int:
-    """90 for sm_90a, and 0 for a CPU."""
-    return int("0" + "".join(filter(str.isdigit, device.arch)))
-
-
-def runs_cute(device: Device) -> bool:
-    return capability(device) >= 80
 
 
 def portable_configs(device: Device) -> Iterator[Config]:
@@ -60,10 +50,11 @@ def stays_packed(variant: Variant, config: Config, problem: Problem) -> bool:
 def reduction_configs(variant: Variant, problem: Problem, device: Device) -> Iterator[Config]:
     """Layouts that hold a row in registers, and for the widest rows some that read it twice."""
     cols, alignment, grain = problem["cols"], problem["alignment"], 16 // ITEMSIZE[problem["dtype"]]
-    if not runs_cute(device) or cols > MAX_COLS or problem["rows"] > MAX_ROWS:
+    if not support.ROWS.serves(problem, device):
         return
     # A cluster of 16 needs a GPC of 16 SMs, which only a whole data-centre GPU is sure to have.
-    widest = 1 if capability(device) < 90 else 16 if capability(device) < 110 and device.sm_count > 127 else 8
+    generation = capability(device.arch)
+    widest = 1 if generation < 90 else 16 if generation < 110 and device.sm_count > 127 else 8
     # Half vectors give a narrow row more threads, and let a warp read float32 weights without gaps.
     halves_pay = cols <= 4096 or problem.get("weight_dtype") == "fp32"
     for layout in grid(
@@ -90,6 +81,6 @@ def reduction_configs(variant: Variant, problem: Problem, device: Device) -> Ite
 
 
 def pointwise_configs(widest: int, device: Device) -> Iterator[Config]:
-    if runs_cute(device):
+    if support.POINTWISE.runs_on(device):
         vecs = [widest, 4] if widest > 4 else [widest]
         yield from grid(impl=["cute"], vec=vecs, thr_n=[256, 128, 512], val_n=[1, 2, 4])
