@@ -83,7 +83,10 @@ def load(reference: str | Operator) -> Operator:
     except (ImportError, AttributeError, ValueError) as error:
         raise UnknownOperatorError(f"cannot import the operator {reference}: {error}") from error
     if not isinstance(op, Operator):
-        raise InputError(f"{reference} is a {type(op).__name__}: name an instance of tuner.Operator")
+        raise InputError(
+            f"{reference} is a {type(op).__name__}: name an instance of tuner.Operator. To make one of a "
+            "kernel, subclass tuner.Tunable, or for Triton tuner.integrations.triton.TritonTunable"
+        )
     return register(op)
 
 
