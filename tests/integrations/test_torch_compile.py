@@ -23,7 +23,10 @@ def everything(x, y, gain, w, down, offsets, chosen):
     ops.gemma_fused_add_rmsnorm(*changed[2:4], gain)
     ops.rmsnorm_quant(fp8[0], x, gain, 1.0)
     ops.fused_add_rmsnorm_quant(fp8[1], x, changed[4], gain, 1.0)
+    narrow, scale = ops.quantize_fp8(x)
+    w8, w_scale = w.to(narrow.dtype), scale.new_ones(len(w), 1, 1)
     return (
+        *ops.grouped_gemm_quant(narrow, w8, offsets, scale, w_scale, out_dtype=narrow.dtype),
         *changed,
         *fp8,
         ops.rmsnorm(x, gain),
