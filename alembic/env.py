@@ -2,8 +2,8 @@
 
 from alembic import context
 
-from tuner.db.connection import VERSION_TABLE
 from tuner.db.models import metadata
+from tuner.db.schemas import VERSION_TABLE
 
 context.configure(
     connection=context.config.attributes["connection"],

@@ -8,7 +8,8 @@ from urllib.parse import parse_qsl
 
 from tuner.api.packed import Packed
 from tuner.db.connection import Database
-from tuner.db.entries import Mark, changes_since, serving_entries, standing_entries
+from tuner.db.entries import changes_since, serving_entries, standing_entries
+from tuner.db.serving import Mark
 from tuner.runtime.devices import find_device
 from tuner.runtime.resolution import resolve, resolve_stored
 from tuner.runtime.snapshot import Snapshot

@@ -14,13 +14,10 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from tuner.db.models import metadata
+from tuner.db.schemas import SCHEMA, SCHEMAS, VERSION_TABLE
 from tuner.spec import settings
 from tuner.spec.errors import InputError, ReadOnlyError, StorageError
 
-SCHEMAS = ("0001",)
-"""Every released schema, oldest first."""
-SCHEMA = SCHEMAS[-1]
-VERSION_TABLE = "tuner_schema"
 Mode = Literal["read", "write", "migrate"]
 
 _LOCK_WAIT_S = 120

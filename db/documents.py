@@ -1,8 +1,7 @@
 """Results and misses as JSON: the checked form in which they enter from a file or a request."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, StrictStr
@@ -10,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, S
 from tuner.db import rows
 from tuner.spec.choice import MAX_CALLS, Miss
 from tuner.spec.gpus import MAX_NAME_CHARS, model_name
-from tuner.spec.keys import canonical, key_to_json
+from tuner.spec.keys import bucket_text, canonical, compact
 from tuner.spec.problem import Bucket
 from tuner.spec.records import Final, Key, Outcome
 from tuner.spec.settings import MAX_REVISION
@@ -35,6 +34,12 @@ def _ordered(bounds: tuple[int, int]) -> tuple[int, int]:
     if not 0 <= bounds[0] <= bounds[1]:
         raise ValueError("a range is [lowest, highest]")
     return bounds
+
+
+def _finite(final: Final) -> Final:
+    """Its untyped parts may hold a NaN too, which JSON cannot."""
+    canonical([final.points, final.space, [one.config for one in final.finalists]])
+    return final
 
 
 Name = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME_CHARS, pattern=r"^[^\x00-\x1f\x7f]*$")]
@@ -69,15 +74,15 @@ class Measured(Keyed):
     measured_at: Annotated[float, Field(strict=True, ge=0, le=2**37, description="Seconds since 1970.")]
 
     def row(self) -> dict[str, Any]:
-        data = self.model_dump(mode="json", exclude=set(Keyed.model_fields))
-        return {name: canonical(value) if name in _JSON_COLUMNS else value for name, value in data.items()}
+        values = {name: getattr(self, name) for name in _columns(type(self))}
+        return {name: _STORED[name](value) if name in _STORED else value for name, value in values.items()}
 
 
 class WinnerData(Measured):
     time_us: Microseconds
     heuristic_us: Microseconds | None = None
     floor_us: Microseconds | None = None
-    final: Annotated[Final, AfterValidator(lambda final: canonical(asdict(final)) and final)]
+    final: Annotated[Final, AfterValidator(_finite)]
 
 
 class TrialData(Measured):
@@ -124,13 +129,25 @@ class Merged(BaseModel):
 
 
 _JSON_COLUMNS = ("config", "problem", "final")
+_STORED: dict[str, Callable[[Any], str]] = {
+    "config": canonical,
+    "problem": canonical,
+    "final": rows.final_text,
+    "outcome": str,
+}
 
 
-def to_json(row: rows.Row, kind: type[Measured]) -> dict[str, Any]:
-    """A winner's or a trial's row, joined with its key, as `kind` reads it."""
-    names = (name for name in kind.model_fields if name not in Keyed.model_fields)
-    data = {name: json.loads(row[name]) if name in _JSON_COLUMNS else row[name] for name in names}
-    return key_to_json(rows.key_of(row)) | data
+@cache
+def _columns(kind: type[Measured]) -> list[str]:
+    return [name for name in kind.model_fields if name not in Keyed.model_fields]
+
+
+def to_text(row: rows.Row, kind: type[Measured]) -> str:
+    """A winner's or a trial's row, joined with its key, as `kind` reads it. Stored JSON goes in as it is."""
+    texts = {name: compact(row[name]) for name in ("op", "version", "arch", "gpu")}
+    texts["bucket"] = bucket_text(row["exact"], row["ranges"])
+    texts |= {name: row[name] if name in _JSON_COLUMNS else compact(row[name]) for name in _columns(kind)}
+    return "{" + ",".join(f'"{name}":{text}' for name, text in texts.items()) + "}"
 
 
 def describe(errors: Sequence[Any]) -> str:

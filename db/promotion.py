@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    FromClause,
     and_,
     bindparam,
     func,
@@ -41,12 +40,12 @@ def existing_revision(connection: Connection, revision: int | None) -> int:
     return revision
 
 
-def standing_at(revision: int | None, table: FromClause = winners) -> ColumnElement[bool]:
+def standing_at(revision: int | None) -> ColumnElement[bool]:
     """The condition that a winner stands at a revision, by default the latest."""
-    unreplaced = table.c.replaced_in.is_(None)
+    unreplaced = winners.c.replaced_in.is_(None)
     if revision is None:
         return unreplaced
-    return and_(table.c.revision <= revision, or_(unreplaced, table.c.replaced_in > revision))
+    return and_(winners.c.revision <= revision, or_(unreplaced, winners.c.replaced_in > revision))
 
 
 def standing_row(connection: Connection, key_id: int) -> Row | None:

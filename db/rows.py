@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 from uuid import uuid4
 
@@ -32,9 +31,9 @@ def is_key(key: Key, table: Table = keys) -> ColumnElement[bool]:
     return and_(*(table.c[name] == value for name, value in key_row(key).items()))
 
 
-def matching(table: Table = keys, /, **wanted: object) -> list[ColumnElement[bool]]:
+def matching(**wanted: object) -> list[ColumnElement[bool]]:
     """A condition for each column that is not None."""
-    return [table.c[name] == value for name, value in wanted.items() if value is not None]
+    return [keys.c[name] == value for name, value in wanted.items() if value is not None]
 
 
 _FIND_KEY = select(keys.c.id).where(*(column == bindparam(column.name) for column in KEY))
@@ -80,8 +79,12 @@ def winner_row(winner: Winner) -> dict[str, Any]:
         "time_us": winner.time_us,
         "heuristic_us": winner.heuristic_us,
         "floor_us": winner.floor_us,
-        "final": canonical(asdict(winner.final)),
+        "final": final_text(winner.final),
     }
+
+
+def final_text(final: Final) -> str:
+    return canonical(vars(final) | {"finalists": [vars(one) for one in final.finalists]})
 
 
 def winner_of(row: Row) -> Winner:

@@ -5,27 +5,32 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
-from sqlalchemy import Connection, Select, delete, insert, select
+from sqlalchemy import Connection, Select, bindparam, delete, insert, select
 
 from tuner.db import models, promotion, rows
 from tuner.db.connection import Database
-from tuner.db.documents import Measured, Merged, Results, Skipped, TrialData, WinnerData, to_json
+from tuner.db.documents import Measured, Merged, Results, Skipped, TrialData, WinnerData, to_text
 from tuner.db.models import keys
 from tuner.spec.entry import FORMAT, FORMAT_VERSION
 from tuner.spec.errors import InputError
-from tuner.spec.keys import compact, key_to_json
+from tuner.spec.keys import key_to_json
 from tuner.spec.records import Key, Provenance
 
-Item = tuple[str, dict[str, Any]]
+Item = tuple[str, str]
 """The list of an export that something belongs in, and its JSON."""
+_NO_FINAL = '{"finalists":[],"points":[]}'
+_STOOD = select(models.winners.c.id).where(
+    *(models.winners.c[name] == bindparam(name) for name in ("key_id", "measured_at", "config")),
+    models.winners.c.replaced_in.is_not(None),
+)
 
 
 def items(
-    connection: Connection, trials: bool, wanted: Iterable[Key] | None = None, **only: str | None
+    connection: Connection, trials: bool, brief: bool, wanted: Iterable[Key] | None = None, **only: str | None
 ) -> Iterator[Item]:
     """The standing winners, then the trials, in an order that an import into an empty database keeps.
 
-    They are those of the `wanted` keys, or else those that match `only`.
+    They are those of the `wanted` keys, or else those that match `only`. `brief` leaves the finals empty.
     """
     selections = [rows.matching(**only)] if wanted is None else [[rows.is_key(key)] for key in wanted]
     standing = select(models.winners, *rows.KEY).join(keys).where(promotion.standing_at(None))
@@ -37,7 +42,7 @@ def items(
         lists.append(("trials", TrialData, tried))
     for (name, kind, query), conditions in product(lists, selections):
         for row in connection.execute(query.where(*conditions).execution_options(yield_per=500)).mappings():
-            yield name, to_json(row, kind)
+            yield name, to_text({**row, "final": _NO_FINAL} if brief else row, kind)
 
 
 def export(
@@ -48,19 +53,14 @@ def export(
     wanted: Iterable[Key] | None = None,
     **only: str | None,
 ) -> dict[str, int]:
-    """Write one line for each winner and trial, and return the revision and the counts.
-
-    `brief` leaves the finals empty.
-    """
+    """Write one line for each winner and trial, and return the revision and the counts."""
     with database.reading() as connection:
         summary = {"revision": promotion.head(connection), "winners": 0, "trials": 0}
         write(f'{{"format":"{FORMAT}","format_version":{FORMAT_VERSION},"revision":{summary["revision"]},\n')
         write('"winners":[')
-        for kind, data in items(connection, trials, wanted, **only):
-            if brief and kind == "winners":
-                data["final"] = {"finalists": [], "points": []}
+        for kind, text in items(connection, trials, brief, wanted, **only):
             opening = "," if summary[kind] else '\n],"trials":[' if kind == "trials" else ""
-            write(f"{opening}\n{compact(data)}")
+            write(f"{opening}\n{text}")
             summary[kind] += 1
         write("\n]}\n")
     return summary
@@ -108,8 +108,9 @@ def merge(
 def _objection(
     connection: Connection, key_id: int, row: rows.Row, standing: rows.Row | None, current: Provenance | None
 ) -> str | None:
-    same = rows.matching(models.winners, key_id=key_id, measured_at=row["measured_at"], config=row["config"])
-    if connection.scalar(select(models.winners.c.id).where(*same, models.winners.c.replaced_in.is_not(None))):
+    if connection.scalar(
+        _STOOD, {"key_id": key_id, "measured_at": row["measured_at"], "config": row["config"]}
+    ):
         return "it stood here before, and was replaced or rolled back"
     return promotion.objection(row, standing, current) if standing else None
 

@@ -13,8 +13,8 @@ from alembic.script import ScriptDirectory
 from tests.support.scale import promote, winner
 from tests.support.servers import free_port, python
 from tuner.db import history, misses
-from tuner.db.connection import SCHEMAS, VERSION_TABLE
 from tuner.db.models import metadata
+from tuner.db.schemas import SCHEMAS, VERSION_TABLE
 from tuner.db.store import Store
 from tuner.spec.errors import InputError, StorageError
 

@@ -1,5 +1,6 @@
 """One contract, on every database."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -8,7 +9,8 @@ import pytest
 from tests.support.scale import OLD, key, promote, trial, winner
 from tests.support.stress import stress
 from tuner.db import history, misses
-from tuner.db.entries import changes_since, serving_entries, standing_entries
+from tuner.db.entries import changes_since, mark_of, serving_entries, standing_entries
+from tuner.db.serving import read_directly
 from tuner.db.store import Store
 from tuner.runtime.snapshot import Snapshot
 from tuner.spec.choice import MAX_CALLS, Miss
@@ -134,6 +136,8 @@ def test_one_models_snapshot_is_the_same_from_sql_and_from_memory(store, revisio
     from_memory = Snapshot(*standing_entries(store, revision)).for_device("sm_90a", "H100 80GB HBM3")
     assert list(from_sql.encode()) == list(from_memory.encode())
     assert len(from_sql) == (2 if revision is None else 1)
+    direct = read_directly(os.environ["TUNER_DB"], "sm_90a", "H100 80GB HBM3", revision, None)
+    assert direct == ((mark_of(store, revision), list(from_sql)) if store.is_sqlite else None)
 
 
 def test_misses_add_up_stay_bounded_and_end_with_a_winner(store, monkeypatch):

@@ -181,6 +181,7 @@ def test_heavy_libraries_load_only_where_they_are_needed(store):
         import tuner.cli
         print(loaded("sqlalchemy numpy pydantic"))
         tuner.lookup("grouped_gemm_glu", experts=8, k=64, n=64, rows=8, gpu="H100")
-        print(loaded("torch cutlass optuna fastapi alembic pydantic"))
+        print(loaded("torch cutlass optuna fastapi alembic pydantic sqlalchemy"))
     """
+    promote(store, winner())
     assert python(code).stdout.split() == ["[]"] * 3

@@ -124,6 +124,10 @@ def last_winner(**changes):
         (lambda data: data["winners"].append(data["winners"][0]), "two winners"),
         (lambda data: data["trials"][-1].update(outcome="fine"), "trials.3.outcome"),
         (lambda data: data["winners"][-1]["final"].update(points=[{"x": float("nan")}]), "winners.1.final"),
+        (
+            lambda data: data["winners"][-1]["final"]["finalists"][0].update(samples_us=[[1e999]]),
+            "samples_us",
+        ),
         (last_winner(time_us=float("nan")), "winners.1.time_us"),
         (last_winner(time_us=-1), "winners.1.time_us"),
         (last_winner(tim_us=1), "winners.1.tim_us"),

@@ -72,7 +72,8 @@ def push(
 @app.command()
 def migrate(db: Db = None, as_json: Json = False) -> None:
     """Create the database's tables, or bring them up to this release."""
-    from tuner.db.connection import SCHEMA, Database
+    from tuner.db.connection import Database
+    from tuner.db.schemas import SCHEMA
 
     with Database(db, "migrate") as database:
         if as_json:

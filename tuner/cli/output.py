@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
@@ -21,6 +23,8 @@ OnlyOp = Annotated[
 OnlyArch = Annotated[str | None, typer.Option("--arch", help="Only this architecture.")]
 OnlyGpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="Only this model.")]
 
+_MOST_FOLDED = 500
+"""Rich takes a millisecond to fit a row to the terminal, so longer tables are left to wrap."""
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -52,15 +56,22 @@ def print_json(data: object) -> None:
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Cells are plain text, never markup, and are never cut short. None shows as a dash."""
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(columns, *cells, strict=True)]
+    total = sum(widths) + 3 * len(widths) - 1
+    if sys.stdout.isatty() and total > shutil.get_terminal_size().columns and len(cells) <= _MOST_FOLDED:
+        return _print_folded(columns, cells)
+    head, *lines = (" " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *cells))
+    print(head, "-" * total, *lines, sep="\n")
+
+
+def _print_folded(columns: Sequence[str], cells: list[list[str]]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
     table = Table(*(Column(name, overflow="fold") for name in columns), box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
-    console = Console()
-    if not console.is_terminal:
-        console.width = 1000
-    console.print(table)
+    for row in cells:
+        table.add_row(*map(Text, row))
+    Console().print(table)

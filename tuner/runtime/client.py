@@ -11,7 +11,6 @@ from typing import Any
 from urllib.parse import unquote, urlencode, urlsplit
 
 from tuner.spec.errors import InputError, StorageError
-from tuner.spec.keys import compact
 from tuner.spec.settings import is_loopback
 
 MAX_REPLY_BYTES = 256 << 20
@@ -48,8 +47,8 @@ class Client:
         """The reply's body, or None if it still has this ETag."""
         return self._send(path, params, {"If-None-Match": etag} if etag else {})
 
-    def post(self, path: str, body: object, params: Mapping[str, Any] | None = None) -> bytes | None:
-        return self._send(path, params, {"Content-Type": "application/json"}, compact(body).encode())
+    def post(self, path: str, json_text: str, params: Mapping[str, Any] | None = None) -> bytes | None:
+        return self._send(path, params, {"Content-Type": "application/json"}, json_text.encode())
 
     def _send(
         self,

@@ -161,7 +161,7 @@ def _report() -> None:
         client = Client(str(session.current().source.url), settings.token())
         for start in range(0, len(new), MISS_BATCH):
             batch = new[start : start + MISS_BATCH]
-            client.post("/v1/misses", {"misses": [miss.to_json() for _, miss in batch]})
+            client.post("/v1/misses", json.dumps({"misses": [miss.to_json() for _, miss in batch]}))
             for tally, miss in batch:
                 tally.sent += miss.calls
 

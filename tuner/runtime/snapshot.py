@@ -13,7 +13,7 @@ from typing import Any
 from tuner.spec.entry import FORMAT, FORMAT_VERSION, Entry
 from tuner.spec.errors import InputError
 from tuner.spec.gpus import model_name
-from tuner.spec.keys import canonical
+from tuner.spec.keys import bucket_text, canonical
 
 Family = tuple[str, int, str, str]
 """An operator, its version, an architecture and a bucket's exact fields. Its winners are neighbours."""
@@ -105,10 +105,10 @@ def read_document(content: bytes) -> dict[str, Any]:
 
 
 def _text(one: Entry, quote: Callable[[str], str]) -> str:
-    bucket = ",".join(filter(None, (one.exact[1:-1], one.ranges[1:-1])))
+    bucket = bucket_text(one.exact, one.ranges)
     return (
         f'{{"op":{quote(one.op)},"version":{one.version},"arch":{quote(one.arch)},"gpu":{quote(one.gpu)},'
-        f'"bucket":{{{bucket}}},"config":{one.config},"source_hash":{quote(one.source_hash)},'
+        f'"bucket":{bucket},"config":{one.config},"source_hash":{quote(one.source_hash)},'
         f'"toolchain":{quote(one.toolchain)},"time_us":{one.time_us},'
         f'"heuristic_us":{one.heuristic_us or "null"},"floor_us":{one.floor_us or "null"}}}'
     )

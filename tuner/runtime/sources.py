@@ -119,7 +119,11 @@ class Source:
         self, arch: str, gpu: str | None, revision: int | None, have: Snapshot | None
     ) -> Snapshot:
         if ":/" not in self.database and not revision and not Path(self.database).expanduser().exists():
-            return _tagged("absent", have, Snapshot)  # Nothing is tuned yet, so spare importing SQLAlchemy.
+            return _tagged("absent", have, Snapshot)  # Nothing is tuned yet.
+        from tuner.db.serving import read_directly
+
+        if gpu and (found := read_directly(self.database, arch, gpu, revision, getattr(have, "tag", None))):
+            return _tagged(found[0], have, lambda: Snapshot(found[0][0], found[1]))
         from tuner.db.connection import Database
         from tuner.db.entries import mark_of, serving_entries
 

@@ -1,9 +1,7 @@
 """Moves results out of a database and into another: through a file, or to a service."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -78,7 +76,7 @@ def push(
         )
     client, total = Client(str(url), token, timeout=150), Merged(revision=0)
     with database.reading() as connection:
-        for batch in _batches(transfer.items(connection, True, keys, **only)):
+        for batch in _batches(transfer.items(connection, trials=True, brief=False, wanted=keys, **only)):
             try:
                 merged = Merged.model_validate_json(
                     client.post("/v1/results", batch, {"force": force}) or b""
@@ -93,12 +91,16 @@ def push(
     return total
 
 
-def _batches(items: Iterable[transfer.Item]) -> Iterator[dict[str, list[Any]]]:
-    batch: dict[str, list[Any]] = {}
+def _batches(items: Iterable[transfer.Item]) -> Iterator[str]:
+    lists: dict[str, list[str]] = {}
     size = 0
-    for kind, data in items:
-        batch.setdefault(kind, []).append(data)
-        if (size := size + len(json.dumps(data))) > _BATCH_BYTES:
-            yield batch
-            batch, size = {}, 0
-    yield batch
+    for kind, text in items:
+        lists.setdefault(kind, []).append(text)
+        if (size := size + len(text)) > _BATCH_BYTES:
+            yield _document(lists)
+            lists, size = {}, 0
+    yield _document(lists)
+
+
+def _document(lists: dict[str, list[str]]) -> str:
+    return "{" + ",".join(f'"{kind}":[{",".join(texts)}]' for kind, texts in lists.items()) + "}"

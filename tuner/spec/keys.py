@@ -22,6 +22,11 @@ def ranges_text(bucket: Bucket) -> str:
     return canonical({name: [low, high] for name, low, high in bucket.ranges})
 
 
+def bucket_text(exact: str, ranges: str) -> str:
+    """The two halves as one JSON object."""
+    return f"{{{','.join(filter(None, (exact[1:-1], ranges[1:-1])))}}}"
+
+
 @lru_cache(maxsize=4096)
 def read_ranges(text: str) -> Ranges:
     return Bucket.from_json(json.loads(text)).ranges
