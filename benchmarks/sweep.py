@@ -118,7 +118,7 @@ def main():
     if args.small:
         problems = [{**problem, "experts": 4, "k": 64, "n": 32} for problem in problems]
     folder.mkdir(parents=True, exist_ok=True)
-    os.environ["TUNER_CACHE_DIR"] = str(folder / "cache")
+    os.environ.update(TUNER_CACHE_DIR=str(folder / "cache"), TUNER_SHIPPED="0")
     if "first" in phases:
         if (folder / "first.db").exists() or (folder / "cache").exists():
             parser.error(f"the first sweep must start empty, but {folder} has been used: name another folder")

@@ -19,7 +19,7 @@ _HOMES = {
     "lookup": "tuner.runtime.session",
     "preload": "tuner.runtime.preload",
     "refresh": "tuner.runtime.session",
-    "sweep": "tuner.search.sweep",
+    "sweep": "tuner.sweeps",
 }
 __all__ = sorted(_HOMES)
 

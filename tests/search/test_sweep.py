@@ -10,6 +10,7 @@ import tuner
 from tests import toys
 from tests.toys import Toy
 from tuner.db.store import Store
+from tuner.measure.compiler import CompilePool
 from tuner.search.jobs import Job, Measured, Options, Result, Usage
 from tuner.search.retry import retry
 from tuner.search.scheduler import Lane, tune
@@ -82,6 +83,12 @@ def test_a_tie_never_displaces_the_standing_winner():
     assert (result.status, result.winner.config) == ("confirmed", first.winner.config)
 
 
+def test_a_short_sweep_meets_the_shipped_winner_and_a_tie_keeps_it(ship, tmp_path):
+    ship(swept(delays(12, 5), db=str(tmp_path / "theirs.db"))[0].winner)
+    result, timed = swept(delays(4.999, 30, 12, 5), trials=2)
+    assert (sorted(timed), result.winner.config["delay"]) == ([4.999, 5], 5)
+
+
 @pytest.mark.parametrize("sampler", ["auto", "tpe", "random"])
 def test_trials_is_a_total_for_the_bucket(sampler):
     op = delays(*(i / 100 for i in range(30)))
@@ -122,6 +129,15 @@ def test_stale_times_only_the_leaders_of_stale_winners(monkeypatch):
     assert swept(op, "rows=100")[0].status == "unchanged"
 
 
+def test_stale_keeps_to_its_budget(monkeypatch):
+    op, shapes = delays(8, 9), [{"rows": 1 << power} for power in range(3)]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("tuner.search.tuning.provenance", lambda op: Provenance("old", "older"))
+        tuner.sweep(op, shapes, device="cpu")
+    results = tuner.sweep(op, stale=True, budget=0.3, device="cpu").results
+    assert results[0].winner and results[-1].status == "out of time"
+
+
 def test_stale_searches_again_when_its_leaders_have_broken(monkeypatch):
     op = Toy((("needs_a_fix", 1), ("right", 12)))
     with monkeypatch.context() as earlier:
@@ -157,12 +173,24 @@ def test_devices_share_the_buckets_and_each_binary_is_compiled_once(tmp_path, mo
     lanes = [Lane("cpu", device) for device in (H100, H100, other)]
     jobs = [Job(op, op.problem({"rows": rows}), H100) for rows in (8, 64, 512)]
     jobs.append(replace(jobs[0], device=other))
-    with lanes[0].worker, lanes[1].worker, lanes[2].worker:
-        *events, usage = tune(jobs, lanes, Options(sampler="grid"))
+    with lanes[0].worker, lanes[1].worker, lanes[2].worker, CompilePool(120) as pool:
+        *events, usage = tune(jobs, lanes, Options(sampler="grid"), pool)
     winners = {event.key: event.winner.config["delay"] for event in events if isinstance(event, Result)}
     assert winners == {job.key: 1 for job in jobs}
     assert all(lane.worker.seconds["timing"] for lane in lanes)
     assert isinstance(usage, Usage) and usage.compiled == len(list(tmp_path.rglob("*.o"))) == 3
+
+
+def test_kernels_compile_while_torch_loads_and_a_wrong_guess_of_the_device_does_no_harm(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TUNER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("tuner.measure.forkserver.ForkServer.ready", False)
+    monkeypatch.setattr("tuner.search.machine.find_device", lambda **how: H100)
+    report = tuner.sweep(toys.CompiledForGpus(delays(6, 1).space))
+    assert [(result.key.arch, result.winner.config["delay"]) for result in report.results] == [("cpu", 1)]
+    assert report.usage.compiled == len(list(tmp_path.glob("kernels/sm_90a/*.o"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,8 @@ def sweep(
 ) -> None:
     """Search, compile, verify and time configs, and store the winners."""
     if ray is None:
-        _start_workers_early()
-    from tuner.search import sweep as engine
+        _start_workers_early(compiling=device != "cpu")
+    from tuner import sweeps as engine
 
     with redirect_stdout(sys.stderr), sweep_progress() as progress:  # Ray prints its news there.
         report = engine.sweep(
@@ -138,7 +138,8 @@ def bench(
         raise TunerError(f"the {failed[0].contender} config of {failed[0].op} failed: {failed[0].error}")
 
 
-def _start_workers_early() -> None:
+def _start_workers_early(compiling: bool = False) -> None:
     from tuner.measure import forkserver
 
     forkserver.server()
+    forkserver.server(compiling=compiling)

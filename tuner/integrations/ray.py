@@ -8,9 +8,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from tuner.measure.compiler import CompilePool
 from tuner.measure.failures import headline
 from tuner.search.jobs import Event, Job, Measured, Options, Result, Status
 from tuner.search.machine import Machine
+from tuner.search.scheduler import tune
 from tuner.spec.device import Device
 from tuner.spec.errors import InputError, TunerError
 from tuner.spec.records import Key
@@ -32,12 +34,13 @@ class _Actor:
         self._machine, self._compilers = Machine(device), compilers
 
     def device(self) -> Device:
-        return self._machine.devices[0]
+        return self._machine.lanes[0].device
 
     def tune(self, jobs: Sequence[Job], options: Options) -> Iterator[Event]:
-        # Ray sends values into its generators, and `yield from` would pass them on.
-        for event in self._machine.tune(jobs, replace(options, compilers=self._compilers)):  # noqa: UP028
-            yield event
+        with CompilePool(2 * options.timeout, self._compilers) as pool:
+            # Ray sends values into its generators, and `yield from` would pass them on.
+            for event in tune(jobs, self._machine.lanes, options, pool):  # noqa: UP028
+                yield event
 
 
 @dataclass(eq=False)

@@ -2,6 +2,8 @@
 
 The standard library's fork server runs the caller's main script again in each child, and leaves a hung
 child behind when its parent is killed. This one ends every worker as soon as its owner's socket closes.
+
+Importing torch takes as long as a compile, so the first compiles start from a light server that lacks it.
 """
 
 import atexit
@@ -13,26 +15,26 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from functools import cache
 from importlib import import_module
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 
 from tuner.spec.errors import TunerError
 
 # None of these starts CUDA, which a forked child could not use again.
-_PRELOAD = ("tuner.measure.tasks", "cutlass.cute", "cutlass.pipeline", "cutlass.utils", "tvm_ffi")
+_MEASURING = ("tuner.measure.tasks",)
+_COMPILING = ("tuner.measure.compiler", "cutlass.cute", "cutlass.pipeline", "cutlass.utils", "tvm_ffi")
 _FORK = 0
 _lock = threading.Lock()
+_servers: "dict[tuple[int, bool], ForkServer]" = {}
 
 
 class ForkServer:
     """Creating one returns at once, while it imports. A request is `_FORK`, or a worker to end."""
 
-    def __init__(self) -> None:
+    def __init__(self, light: bool) -> None:
         self._socket, theirs = socket.socketpair()
-        code = (
-            f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve({theirs.fileno()})"
-        )
+        call = f"serve({theirs.fileno()}, {light})"
+        code = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; {call}"
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", code, *map(str, sys.path)],
@@ -42,8 +44,13 @@ class ForkServer:
                 start_new_session=True,  # Ctrl-C is for the owner to handle.
             )
         self._used = False
-        self._unanswered = 0
+        self._unanswered = 1  # It also speaks once when its imports are done.
         atexit.register(self.close)
+
+    @property
+    def ready(self) -> bool:
+        """Whether a request would be served without waiting for the imports."""
+        return self._used or bool(wait([self._socket], 0))
 
     def fork(self, channel: int, log: int) -> int:
         """Start a worker that talks on the descriptor `channel` and prints to `log`. Returns its id."""
@@ -72,33 +79,27 @@ class ForkServer:
         raise TunerError("the process that starts workers has died: see its output above, and run this again")
 
 
-def server() -> ForkServer:
-    """This process's fork server. Call this early, to let its imports overlap other work."""
+def server(*, compiling: bool = False) -> ForkServer:
+    """This process's fork server for such workers. Call this early, to let its imports overlap other work."""
     with _lock:
-        if _server(os.getpid()).process.poll() is not None:
-            _server.cache_clear()
-        return _server(os.getpid())
+        full = _servers.get((os.getpid(), False))
+        light = compiling and not (full and full.ready)
+        key = os.getpid(), light
+        if key not in _servers or _servers[key].process.poll() is not None:
+            _servers[key] = ForkServer(light)
+        return _servers[key]
 
 
-@cache
-def _server(owner: int) -> ForkServer:
-    return ForkServer()
-
-
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, light: bool) -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Lets an import ask for GPUs without starting CUDA.
     # On a shared CPU, OpenMP's long spin waits make each small operation cost a whole time slice.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    # Imports make little garbage, and a worker that scanned their objects would copy every page they lie on.
-    gc.disable()
-    for module in _PRELOAD:
-        with suppress(ImportError):
-            import_module(module)
-    gc.freeze()
-    gc.enable()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An owner that ignores it, as Ray may, passes that on.
+    _preload(light)
     control = socket.socket(fileno=descriptor)
     workers: set[int] = set()
     try:
+        control.sendall(_encode(0))
         while True:
             request, descriptors, _, _ = socket.recv_fds(control, 8, 2)
             if not request:
@@ -118,6 +119,20 @@ def serve(descriptor: int) -> None:
         for pid in workers:
             os.waitpid(pid, 0)
     os._exit(0)  # Unloading the libraries would take half a second.
+
+
+def _preload(light: bool) -> None:
+    # Imports make little garbage, and a worker that scanned their objects would copy every page they lie on.
+    gc.disable()
+    if light:  # TVM-FFI imports torch if it can, and does without if it cannot.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    for module in _COMPILING if light else _MEASURING + _COMPILING:
+        with suppress(ImportError):
+            import_module(module)
+    if not sys.modules.get("torch"):
+        sys.modules.pop("torch", None)
+    gc.freeze()
+    gc.enable()
 
 
 def _fork(control: socket.socket, channel: int, log: int) -> int:

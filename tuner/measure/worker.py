@@ -22,7 +22,7 @@ _LOG_TAIL_BYTES = 4000
 
 
 class Worker:
-    """Runs one request at a time. A `background` worker yields the CPU to the others."""
+    """Runs one request at a time. A `background` worker only compiles, and yields the CPU to the others."""
 
     def __init__(self, *, background: bool = False) -> None:
         self._background = background
@@ -106,7 +106,7 @@ class Worker:
             ) from None
         self._channel, theirs = connection.Pipe()
         self._resources.enter_context(self._channel)
-        self._server = forkserver.server()
+        self._server = forkserver.server(compiling=self._background)
         with theirs:
             self._pid = self._server.fork(theirs.fileno(), self._log.fileno())
         self._channel.send((dict(os.environ), sys.path, os.getcwd(), 10 if self._background else 0))

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Protocol
 
 from tuner.measure.failures import Failure, headline
 from tuner.measure.protocol import DEFAULT_TIMEOUT_S
@@ -31,8 +31,6 @@ class Options:
     seed: int = 0
     leaders_only: bool = False
     """Time only the leading configs of a stale winner's final."""
-    compilers: int | None = None
-    """Processes in the compile pool. None takes all cores but one."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +123,18 @@ class Usage:
 
 
 Event = Measured | Result | Usage
+Planner = Callable[[Device], list[Job]]
+"""A sweep's jobs for one model of device."""
+
+
+class Backend(Protocol):
+    """Where jobs run."""
+
+    devices: list[Device]
+    """One entry for each device, so a model may repeat."""
+
+    def tune(self, jobs: Sequence[Job], options: Options) -> Iterator[Event]:
+        """Every trial as it ends, a result for every job, and the time used."""
 
 
 def key_for(op: Operator, problem: Problem, device: Device) -> Key:

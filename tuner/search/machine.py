@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Self
 
+from tuner.measure import forkserver
+from tuner.measure.compiler import CompilePool
 from tuner.measure.failures import Failure
 from tuner.measure.protocol import TASKS
 from tuner.measure.worker import Worker
-from tuner.search.jobs import Event, Job, Options
-from tuner.search.scheduler import Lane, tune
+from tuner.runtime.devices import find_device
+from tuner.search.jobs import Backend, Event, Job, Options, Planner
+from tuner.search.scheduler import Lane, compile_ahead, tune
 from tuner.spec.device import Device
 from tuner.spec.errors import InputError, TunerError
 
@@ -37,13 +41,25 @@ class Machine:
         for lane in self.lanes:
             lane.worker.close()
 
-    @property
-    def devices(self) -> list[Device]:
-        """One entry for each device, so a model may repeat."""
-        return [lane.device for lane in self.lanes]
+
+class _Local:
+    def __init__(self, lanes: list[Lane], pool: CompilePool) -> None:
+        self.devices, self._lanes, self._pool = [lane.device for lane in lanes], lanes, pool
 
     def tune(self, jobs: Sequence[Job], options: Options) -> Iterator[Event]:
-        return tune(jobs, self.lanes, options)
+        return tune(jobs, self._lanes, options, self._pool)
+
+
+@contextmanager
+def local(device: str | None, options: Options, jobs_for: Planner) -> Iterator[Backend]:
+    """Only torch can say what the devices are. While it loads, plan and compile for the GPU NVML sees."""
+    with CompilePool(2 * options.timeout) as pool:
+        if not forkserver.server().ready and device != "cpu":
+            with suppress(InputError):
+                if not (likely := find_device(may_load_torch=False)).is_cpu:
+                    compile_ahead(jobs_for(likely), options, pool)
+        with Machine(device) as machine:
+            yield _Local(machine.lanes, pool)
 
 
 def _choose(found: dict[str, tuple[Device, bool]], wanted: str | None) -> list[str]:

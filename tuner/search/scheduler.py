@@ -7,8 +7,10 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from tuner.measure import forkserver
 from tuner.measure.compiler import CompilePool
 from tuner.measure.failures import Failure
 from tuner.measure.protocol import TASKS, Subject, Timings
@@ -55,10 +57,21 @@ class Lane:
     step: _Step | None = None
 
 
-def tune(jobs: Sequence[Job], lanes: Sequence[Lane], options: Options) -> Iterator[Event]:
+def tune(jobs: Sequence[Job], lanes: Sequence[Lane], options: Options, pool: CompilePool) -> Iterator[Event]:
     """Every trial as it ends, a result for every job, and last the time used."""
-    with CompilePool(2 * options.timeout, options.compilers) as pool:
-        yield from _Scheduler(jobs, lanes, options, pool).run()
+    return _Scheduler(jobs, lanes, options, pool).run()
+
+
+def compile_ahead(jobs: Sequence[Job], options: Options, pool: CompilePool) -> None:
+    """Compile what these jobs begin with, until a measuring worker can start."""
+    server, queue = forkserver.server(), deque(jobs[:_MOST_OPEN])
+    while not server.ready and (queue or any(worker.busy for worker in pool.workers)):
+        if queue:
+            with suppress(InputError):
+                Tuning(queue.popleft(), options, pool)
+        else:
+            wait(pool.workers, longest=0.01)
+        pool.poll()
 
 
 class _Scheduler:

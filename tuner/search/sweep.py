@@ -1,30 +1,33 @@
 """A sweep from end to end: choose the buckets, tune them, and store each result as it arrives."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from typing import Any
 
 from tuner.db.store import Store
-from tuner.measure.protocol import DEFAULT_TIMEOUT_S
-from tuner.search.jobs import Event, Job, Measured, Options, Result, Status, Usage, key_for, read_seconds
-from tuner.search.machine import Machine
-from tuner.search.sampler import SAMPLERS
+from tuner.search.jobs import (
+    Backend,
+    Event,
+    Job,
+    Measured,
+    Options,
+    Planner,
+    Result,
+    Status,
+    Usage,
+    key_for,
+)
 from tuner.search.wanted import settle, wanted
 from tuner.search.workload import (
-    Shape,
     Target,
-    asked_targets,
     default_targets,
-    load_operator,
-    model_targets,
     named_operator,
     timeable,
 )
-from tuner.spec import registry
 from tuner.spec.device import Device
 from tuner.spec.errors import InputError
 from tuner.spec.operator import Operator
@@ -67,88 +70,42 @@ class Report:
         }
 
 
-def sweep(
-    op: str | Operator | None = None,
-    shapes: Shape | Iterable[Shape] = (),
-    *,
-    workload: str | os.PathLike[str] | None = None,
-    model: str | os.PathLike[str] | None = None,
-    tp: int | None = None,
-    ep: int | None = None,
-    train: bool = False,
-    max_tokens: int | None = None,
-    misses: bool = False,
-    stale: bool = False,
-    trials: int | None = None,
-    budget: float | str | None = None,
-    sampler: str = "auto",
-    timeout: float | str = DEFAULT_TIMEOUT_S,
-    seed: int = 0,
-    device: str | None = None,
-    ray: str | None = None,
-    db: str | None = None,
-    progress: Callable[[Plan | Event], None] = lambda event: None,
+def run(
+    operator: Operator | None,
+    asked: Sequence[Target],
+    misses: bool,
+    options: Options,
+    open_backend: Callable[[Planner], AbstractContextManager[Backend]],
+    db: str | None,
+    progress: Callable[[Plan | Event], None],
+    start: float,
 ) -> Report:
-    """Tune an operator and store the winners: what `tuner sweep` does, with the same options.
-
-    A shape is a mapping or text like `rows=4096,k=2048`. A bucket that ends without a winner raises nothing:
-    its result holds the cause, and the report is not `ok`.
-    """
-    start = time.monotonic()
-    options = _options(sampler, trials, budget, timeout, seed, stale)
-    operator = None if op is None else load_operator(op)
-    asked = asked_targets(operator, shapes, workload)
-    asked += model_targets(operator, model, tp=tp, ep=ep, train=train, max_tokens=max_tokens)
-    if not (operator or asked or misses or stale):
-        raise InputError(
-            f"give --op, --model, --workload, --misses or --stale. Operators: {', '.join(registry.names())}"
-        )
-    if misses and stale:
-        raise InputError("--misses and --stale choose different buckets: run one after the other")
+    """Tune the buckets that are asked for, missed or stale. The report counts its time from `start`."""
     with ExitStack() as stack:
         store = stack.enter_context(Store(db))
         missed = [(miss.key, miss.problem) for miss in wanted(store)] if misses else []
-        if ray is None:
-            backend: Any = stack.enter_context(Machine(device))
-        else:
-            from tuner.integrations.ray import Cluster
 
-            backend = stack.enter_context(Cluster(ray, device))
-        jobs: list[Job] = []
-        for kind in dict.fromkeys(backend.devices):
-            if stale:
+        @cache
+        def jobs_for(kind: Device) -> list[Job]:
+            if options.leaders_only:
                 targets = _stale(store, operator, asked, kind)
             elif operator and not (asked or misses):
                 targets = default_targets(operator, kind)
             else:
                 targets = [*asked, *_recorded(missed, operator, kind).values()]
-            jobs += _jobs(store, targets, kind)
-        if elsewhere := {key.gpu for key, _ in missed} - {kind.name for kind in backend.devices}:
+            return _jobs(store, targets, kind)
+
+        backend = stack.enter_context(open_backend(jobs_for))
+        devices = backend.devices
+        jobs = [job for kind in dict.fromkeys(devices) for job in jobs_for(kind)]
+        if elsewhere := {key.gpu for key, _ in missed} - {kind.name for kind in devices}:
             _log.warning("there are also misses for %a: sweep there too", sorted(elsewhere))
         startup_seconds = time.monotonic() - start
-        progress(Plan(backend.devices, len(jobs)))
-        events = stack.enter_context(closing(backend.tune(jobs, options)))
-        results, usage = _keep(store, jobs, events, progress)
+        progress(Plan(devices, len(jobs)))
+        results, usage = _keep(store, jobs, backend.tune(jobs, options), progress)
         if misses and (message := settle(store, [result.key for result in results if result.winner])):
             _log.warning("%s", message)
-    return Report(backend.devices, results, time.monotonic() - start, startup_seconds, usage)
-
-
-def _options(
-    sampler: str, trials: int | None, budget: float | str | None, timeout: float | str, seed: int, stale: bool
-) -> Options:
-    if sampler not in SAMPLERS:
-        raise InputError(f"unknown sampler {sampler!r:.60}: choose from {', '.join(SAMPLERS)}")
-    if trials is not None and not (type(trials) is int and trials > 0):
-        raise InputError(f"trials={trials!r:.60} is not allowed: give a whole number above zero")
-    if not (type(seed) is int and 0 <= seed < 2**32):
-        raise InputError(f"seed={seed!r:.60} is not allowed: give a whole number from 0 to {2**32 - 1}")
-    if stale and (trials or sampler != "auto"):
-        raise InputError(
-            "--stale times only the leading configs: leave it out to search with --trials or --sampler"
-        )
-    seconds = None if budget is None else read_seconds("the budget", budget)
-    return Options(sampler, trials, seconds, read_seconds("the timeout", timeout), seed, stale)
+    return Report(devices, results, time.monotonic() - start, startup_seconds, usage)
 
 
 def _recorded(

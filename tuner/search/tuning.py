@@ -11,6 +11,8 @@ from tuner.measure import race
 from tuner.measure.compiler import Binary, CompilePool
 from tuner.measure.failures import Failure
 from tuner.measure.protocol import Point, Timings
+from tuner.runtime.resolution import consider
+from tuner.runtime.snapshot import Snapshot
 from tuner.search.jobs import Job, Options, Result, Status, commonest_cause, trial_of
 from tuner.search.sampler import Measurement, Search
 from tuner.spec.config import Config, config_key, to_json
@@ -48,6 +50,8 @@ class Tuning:
         self.compiles = any(candidate.binary for candidate in self._space.values())
         self._heuristic = next(iter(self._space.values()))
         self._standing = self._space.get(config_key(job.standing.config)) if job.standing else None
+        shipped = (one.config for one in consider(Snapshot(), job.op, self.key.bucket, job.device))
+        self._shipped = next((self._space[config_key(one)] for one in shipped if one is not None), None)
         self.trials = [trial for trial in job.trials if trial.provenance == self._provenance]
         self.related = list(job.related)
         self._resumed = len(self.trials)
@@ -114,8 +118,8 @@ class Tuning:
 
     def defenders(self) -> list[Candidate]:
         """Those who win a tie, in order."""
-        pair = dict.fromkeys([self._standing, self._heuristic])
-        return [one for one in pair if one and not self._failed(one)]
+        holders = dict.fromkeys([self._standing, self._shipped, self._heuristic])
+        return [one for one in holders if one and not self._failed(one)]
 
     def untimed(self, finalists: Sequence[Candidate], timings: Timings) -> dict[Candidate, float]:
         """The times of the finalists that had no trial before."""

@@ -57,21 +57,6 @@ def asked_targets(
     return targets
 
 
-def model_targets(op: Operator | None, model: str | os.PathLike[str] | None, **options: Any) -> list[Target]:
-    """The problems of a model, or those of them that are for `op`."""
-    options = {name: value for name, value in options.items() if value is not None and value is not False}
-    if model is None:
-        if options:
-            raise InputError(f"--{next(iter(options)).replace('_', '-')} describes a model: add --model")
-        return []
-    from tuner.integrations.models import model_problems
-
-    targets = model_problems(model, **options)
-    if op and op.name not in (names := dict.fromkeys(owner.name for owner, _ in targets)):
-        raise InputError(f"the model does not run {op.name}: leave out --op, or give {', '.join(names)}")
-    return [target for target in targets if not op or target[0].name == op.name]
-
-
 def default_targets(op: Operator, device: Device) -> list[Target]:
     targets = [(op, op.problem(shape)) for shape in op.workload(device)]
     if not targets:

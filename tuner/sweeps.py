@@ -1,0 +1,98 @@
+"""`tuner.sweep`: reads what is asked for, and runs it on this machine or on a cluster."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from tuner.measure.protocol import DEFAULT_TIMEOUT_S
+from tuner.search.jobs import Backend, Event, Options, Planner, read_seconds
+from tuner.search.machine import local
+from tuner.search.sampler import SAMPLERS
+from tuner.search.sweep import Plan, Report, run
+from tuner.search.workload import Shape, Target, asked_targets, load_operator
+from tuner.spec import registry
+from tuner.spec.errors import InputError
+from tuner.spec.operator import Operator
+
+
+def sweep(
+    op: str | Operator | None = None,
+    shapes: Shape | Iterable[Shape] = (),
+    *,
+    workload: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | None = None,
+    tp: int | None = None,
+    ep: int | None = None,
+    train: bool = False,
+    max_tokens: int | None = None,
+    misses: bool = False,
+    stale: bool = False,
+    trials: int | None = None,
+    budget: float | str | None = None,
+    sampler: str = "auto",
+    timeout: float | str = DEFAULT_TIMEOUT_S,
+    seed: int = 0,
+    device: str | None = None,
+    ray: str | None = None,
+    db: str | None = None,
+    progress: Callable[[Plan | Event], None] = lambda event: None,
+) -> Report:
+    """Tune an operator and store the winners: what `tuner sweep` does, with the same options.
+
+    A shape is a mapping or text like `rows=4096,k=2048`. A bucket that ends without a winner raises nothing:
+    its result holds the cause, and the report is not `ok`.
+    """
+    start = time.monotonic()
+    options = _options(sampler, trials, budget, timeout, seed, stale)
+    operator = None if op is None else load_operator(op)
+    asked = asked_targets(operator, shapes, workload)
+    asked += _model_targets(operator, model, tp=tp, ep=ep, train=train, max_tokens=max_tokens)
+    if not (operator or asked or misses or stale):
+        raise InputError(
+            f"give --op, --model, --workload, --misses or --stale. Operators: {', '.join(registry.names())}"
+        )
+    if misses and stale:
+        raise InputError("--misses and --stale choose different buckets: run one after the other")
+
+    def open_backend(jobs_for: Planner) -> AbstractContextManager[Backend]:
+        if ray is None:
+            return local(device, options, jobs_for)
+        from tuner.integrations.ray import Cluster
+
+        return Cluster(ray, device)
+
+    return run(operator, asked, misses, options, open_backend, db, progress, start)
+
+
+def _options(
+    sampler: str, trials: int | None, budget: float | str | None, timeout: float | str, seed: int, stale: bool
+) -> Options:
+    if sampler not in SAMPLERS:
+        raise InputError(f"unknown sampler {sampler!r:.60}: choose from {', '.join(SAMPLERS)}")
+    if trials is not None and not (type(trials) is int and trials > 0):
+        raise InputError(f"trials={trials!r:.60} is not allowed: give a whole number above zero")
+    if not (type(seed) is int and 0 <= seed < 2**32):
+        raise InputError(f"seed={seed!r:.60} is not allowed: give a whole number from 0 to {2**32 - 1}")
+    if stale and (trials or sampler != "auto"):
+        raise InputError(
+            "--stale times only the leading configs: leave it out to search with --trials or --sampler"
+        )
+    seconds = None if budget is None else read_seconds("the budget", budget)
+    return Options(sampler, trials, seconds, read_seconds("the timeout", timeout), seed, stale)
+
+
+def _model_targets(op: Operator | None, model: str | os.PathLike[str] | None, **options: Any) -> list[Target]:
+    """The problems of a model, or those of them that are for `op`."""
+    options = {name: value for name, value in options.items() if value is not None and value is not False}
+    if model is None:
+        if options:
+            raise InputError(f"--{next(iter(options)).replace('_', '-')} describes a model: add --model")
+        return []
+    from tuner.integrations.models import model_problems
+
+    targets = model_problems(model, **options)
+    if op and op.name not in (names := dict.fromkeys(owner.name for owner, _ in targets)):
+        raise InputError(f"the model does not run {op.name}: leave out --op, or give {', '.join(names)}")
+    return [target for target in targets if not op or target[0].name == op.name]
