@@ -100,7 +100,10 @@ def ops(op: AnyOp = None, as_json: Json = False) -> None:
         )
         print_table(("Field", "Default", "Values"), rows)
         if operator.support:
-            served = ((s.impl, s.arch, ", ".join(s.dtypes) or "any", s.limits) for s in operator.support)
+            served = (
+                (s.impl, s.arch, ", ".join(s.dtypes) or "any", "; ".join(map(str, s.limits)))
+                for s in operator.support
+            )
             print_table(("Implementation", "Architecture", "dtype", "Limits"), served)
         say("")
 
@@ -156,7 +159,10 @@ def _choose(
 
 def _declaration(op: Operator) -> dict[str, Any]:
     fields = [{**asdict(field), "kind": field.kind.__name__} for field in op.fields]
-    support = [{"impl": s.impl, "arch": s.arch, "dtypes": s.dtypes, "limits": s.limits} for s in op.support]
+    support = [
+        {"impl": s.impl, "arch": s.arch, "dtypes": s.dtypes, "limits": list(map(str, s.limits))}
+        for s in op.support
+    ]
     return {"name": op.name, "version": op.version, "fields": fields, "support": support}
 
 
