@@ -18,6 +18,8 @@ from tuner.kernels.rows.gpu.vectors import TYPES, Reader, Words, choose, loop, w
 
 Held = Callable[[int], list[TensorSSA]]
 """From one of a thread's rows to its vectors, as float32."""
+_WAVE_THREADS = 2**18
+"""About as many threads as a large GPU holds at once."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,7 @@ class Thread:
             # The assembler would put off these loads until the input has landed, and so wait twice.
             early = [words[at] for parts in weights for words in parts for at in range(0, len(words), 4)]
             held = self.hold(0, fetched, after=[*early, gain.bitcast(Int32)] if quant else early)
+            self.write_sums(0, held)  # They travel while the threads meet.
             self.write(0, held, scalers(self.summarise(0, held), gain), weights)
             return
 
@@ -108,7 +111,9 @@ class Thread:
         def emit(turn: Int32, nothing: Int32) -> Int32:
             start = (tiling.chunks - 1 - turn) * width  # backwards: the last chunks are likeliest to be in L2
             fetched, weights = self.fetch(start), self.first_weights(start)
-            self.write(start, self.hold(start, fetched), finishers, weights)
+            held = self.hold(start, fetched)
+            self.write_sums(start, held)
+            self.write(start, held, finishers, weights)
             return nothing
 
         empty = [tuple(map(Float32, statistic.empty)) for _ in range(tiling.val_m)]
@@ -193,6 +198,13 @@ class Thread:
 
         return [self.statistic.of(partial(fold, row)) for row in range(tiling.val_m)]
 
+    def write_sums(self, start: Any, held: Held) -> None:
+        """The new residual. No other thread uses these values of the old one, so this need not wait."""
+        for row in range(self.tiling.val_m if self.program.add else 0):
+            for index, values in enumerate(held(row)):
+                words = vectors.pack(values, TYPES[self.program.dtype])
+                self._store(self.residuals[row], row, start, index, words)
+
     def write(self, start: Any, held: Held, scalers: list[Scaler], weights: list[list[Words]]) -> None:
         program, tiling = self.program, self.tiling
         rows = [held(row) for row in range(tiling.val_m)]
@@ -211,9 +223,6 @@ class Thread:
                 else:
                     words = vectors.to_fp8(result, program.out_dtype, program.capability >= 89)
                 self._store(self.outs[row], row, start, index, words)
-                if program.add:
-                    words = vectors.pack(rows[row][index], TYPES[program.dtype])
-                    self._store(self.residuals[row], row, start, index, words)
 
     def _store(self, base: Int64, row: int, start: Any, index: int, words: Words) -> None:
         tiling, size = self.tiling, 4 * len(words) // self.tiling.vec
@@ -229,10 +238,13 @@ class Thread:
             vectors.store_inside(address, words, size, tiling.vec, self.col + step, tiling.cols, live, branch)
 
 
-def _follow_previous_kernel(early: cutlass.Boolean) -> None:
+def _follow_previous_kernel(early: cutlass.Boolean, threads: int) -> None:
     """Under programmatic dependent launch this grid may start before the one ahead has finished."""
     cute.arch.griddepcontrol_wait()
-    when(early, cute.arch.griddepcontrol_launch_dependents)
+    # The GPU takes these signals one at a time, more slowly than small blocks finish. A block's exit counts
+    # as its signal, so only the last wave sends any.
+    last_wave = cute.arch.grid_dim()[0] - cute.arch.block_idx()[0] <= _WAVE_THREADS // threads
+    when(early & last_wave, cute.arch.griddepcontrol_launch_dependents)
 
 
 def _gain(scale_at: Int64, scale: Float32) -> Float32:
@@ -251,7 +263,7 @@ def build(**params: Any) -> tuple[Any, tuple[Any, ...]]:
     def work(addresses: Any, scale_at: Int64, scale: Float32, eps: Float32, pdl: Any, geometry: Any) -> None:
         thread = Thread(program, addresses, geometry)
         if has_pdl:
-            _follow_previous_kernel(pdl)
+            _follow_previous_kernel(pdl, tiling.threads)
         thread.run(eps, scale_at, scale)
 
     @cute.kernel
