@@ -9,12 +9,14 @@ MAX_COLS = 2**27
 _BLACKWELL_FORMATS = ("mxfp8", "mxfp4", "nvfp4", "fp4")
 
 
-def refuse_format(option: str, value: object) -> None:
+def refuse_format(
+    option: str, value: object, advice: str = "use e4m3 with float32 scales, or a 16-bit type"
+) -> None:
     """Raise for the number formats that no implementation serves."""
     if isinstance(value, str) and (name := value.strip().lower()) in _BLACKWELL_FORMATS:
         raise UnsupportedError(
-            f"{option} is {name}, which is not implemented: MXFP8 and FP4 need a Blackwell GPU, and there is "
-            "no kernel for one. Use e4m3 with float32 scales for blocks of 128, or a 16-bit type"
+            f"{option} is {name}, but MXFP8 and FP4 need a Blackwell GPU, and no kernel for one is "
+            f"implemented: {advice}"
         )
 
 

@@ -2,7 +2,10 @@
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
+from transformers.integrations.moe import use_experts_implementation
 
+from tests.kernels.grouped.oracle import block_scaled
 from tuner.integrations.transformers import register
 
 _COMMON = {
@@ -31,3 +34,19 @@ def small_model(model_type, implementation="tuner", where="cpu", dtype=torch.bfl
         if name.endswith("proj_bias"):
             torch.nn.init.normal_(parameter, std=0.3)
     return model.to(where)
+
+
+def fp8_experts(where, block_size=(128, 128), **settings):
+    """An experts module as transformers makes it for an FP8 checkpoint, and its weights in float64."""
+    register()
+    torch.manual_seed(0)
+    sizes = {"num_experts": 8, "moe_intermediate_size": 256}
+    config = AutoConfig.for_model("qwen3_moe", **_COMMON, **sizes, **settings, experts_implementation="tuner")
+    own = type("FP8Experts", (FP8Experts,), {})  # The decorator changes the class that it is given.
+    module = use_experts_implementation(own, experts_interface=ALL_FP8_EXPERTS_FUNCTIONS)(config, block_size)
+    exact = []
+    for name in ("gate_up_proj", "down_proj"):
+        weights, scales = getattr(module, name), getattr(module, f"{name}_scale_inv")
+        weights.data, scales.data, values = block_scaled(0.1 * torch.randn(weights.shape), 128)
+        exact.append(values.to(where))
+    return module.to(where), *exact

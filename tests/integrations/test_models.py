@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig
 
 import tuner
-from tests.small_models import MODELS, small_model
+from tests.small_models import MODELS, fp8_experts, small_model
 from tuner.integrations.models import model_problems, read_layer
 from tuner.kernels.moe.shapes import Layer
 from tuner.runtime import misses
@@ -136,3 +136,39 @@ def test_the_model_flags_need_a_model_that_exists(command, tmp_path):
     assert "add --model" in command("sweep", "--op", "rmsnorm", "--ep", 2).err
     ran = command("sweep", "--model", tmp_path)
     assert (ran.code, "cannot read" in ran.err) == (2, True)
+
+
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+
+def test_an_fp8_model_poses_exactly_the_problems_of_its_quantization_config(saved):
+    module = fp8_experts("cpu")[0]
+    run_experts(module, range(1, 6), train=False)
+    planned = model_problems(saved(module.config.to_dict() | {"quantization_config": FP8}), max_tokens=5)
+    assert missed_buckets() == {(op.name, op.bucket(problem)) for op, problem in planned}
+    assert {"quantize_fp8", "grouped_gemm_quant"} < {op.name for op, _ in planned}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "named"),
+    [
+        ({"quant_method": "mxfp4"}, "quant_method is mxfp4.*Blackwell"),
+        ({"quant_method": "awq", "bits": 4}, "quant_method is 'awq'"),
+        (FP8 | {"weight_block_size": [1, 32]}, "weight_block_size is"),
+        (FP8 | {"activation_scheme": "static"}, "activation_scheme is 'static'"),
+    ],
+)
+def test_another_quantisation_is_tuned_only_as_dequantised(quantization, named, saved):
+    path = saved(QWEN | {"quantization_config": quantization})
+    with pytest.raises(NotImplementedError, match=f"{named}.*--dequantize"):
+        tuner.sweep(model=path)
+    assert read_layer(path, dequantize=True) == Layer(128, 8, 2048, 768)
+
+
+def test_fp8_is_not_trained_nor_cut_within_a_block(saved):
+    path = saved(QWEN | {"quantization_config": FP8})
+    assert read_layer(path, tp=2) == Layer(128, 8, 2048, 384, fp8=True)
+    with pytest.raises(InputError, match="tp=4 would cut"):
+        read_layer(path, tp=4)
+    with pytest.raises(NotImplementedError, match="no backward in FP8"):
+        model_problems(path, train=True)

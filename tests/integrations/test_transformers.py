@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers.integrations.moe import use_experts_implementation
 
-from tests.small_models import MODELS, small_model
+from tests.small_models import MODELS, fp8_experts, small_model
 from tuner.integrations.transformers import experts_forward, register
 from tuner.spec.errors import InputError
 
@@ -151,3 +151,25 @@ def test_a_gate_is_known_by_what_it_computes():
 def test_a_module_that_cannot_be_served_exactly_is_refused_by_name(make, words):
     with pytest.raises(InputError, match=words):
         experts_forward(make(), *arguments())
+
+
+@on_each_device
+@pytest.mark.parametrize("settings", [{}, {"swiglu_limit": 1.5}, {"swiglu_limit": 1.5, "swiglu_alpha": 1.3}])
+def test_fp8_experts_run_on_their_weights_as_stored(settings, where):
+    module, gate_up, down = fp8_experts(where, **settings)
+    x = torch.randn(50, 128, device=where, dtype=torch.bfloat16)
+    weights, index = torch.rand(50, 8, device=where).topk(2)
+    acts = module._apply_gate(torch.einsum("th,tknh->tkn", x.double(), gate_up[index]))
+    expected = torch.einsum("tk,tkn,tkhn->th", weights.double(), acts, down[index])
+    with torch.no_grad():
+        result = module(x, index, weights)
+    # Rounding x and the gate's output to e4m3 costs about 3% each.
+    assert (result - expected).norm() < 0.06 * expected.norm()
+    with pytest.raises(NotImplementedError, match="no backward"):
+        module(x, index, weights)
+
+
+def test_fp8_experts_in_other_blocks_are_refused():
+    module = fp8_experts("cpu", block_size=(64, 64))[0]
+    with pytest.raises(InputError, match=r"cannot serve FP8Experts.*blocks of 128"):
+        module(torch.zeros(1, 128).bfloat16(), torch.zeros(1, 2).long(), torch.ones(1, 2))

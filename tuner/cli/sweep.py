@@ -36,6 +36,9 @@ def sweep(
     max_tokens: Annotated[
         int | None, typer.Option(help="The most tokens in one pass of the model.", show_default="32768")
     ] = None,
+    dequantize: Annotated[
+        bool, typer.Option("--dequantize", help="Tune a quantised model for its weights loaded in 16 bits.")
+    ] = False,
     misses: Annotated[
         bool, typer.Option("--misses", help="Tune the shapes that dispatch has noted.")
     ] = False,
@@ -65,6 +68,7 @@ def sweep(
             ep=ep,
             train=train,
             max_tokens=max_tokens,
+            dequantize=dequantize,
             misses=misses,
             stale=stale,
             trials=trials,

@@ -6,9 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tuner.kernels.fp8.format import BLOCK
 from tuner.kernels.moe.shapes import Layer
+from tuner.kernels.support import refuse_format
 from tuner.spec import registry
-from tuner.spec.errors import InputError
+from tuner.spec.errors import InputError, UnsupportedError
 from tuner.spec.operator import Operator
 from tuner.spec.problem import Field, Problem
 
@@ -24,6 +26,14 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh_glu",
     "gelu_new": "gelu_tanh_glu",
 }
+_FP8 = {
+    "quant_method": "fp8",
+    "expert_dtype": "fp8",
+    "fmt": "e4m3",
+    "weight_block_size": [BLOCK, BLOCK],
+    "activation_scheme": "dynamic",
+}
+_DEQUANTIZE = "add --dequantize if you load its weights in 16 bits"
 # What only a model's code says.
 _GPT_OSS = {"activation": "swiglu_clamped", "transposed": True, "bias": True}
 _BY_MODEL_TYPE = {"gpt_oss": {**_GPT_OSS, "layout": "interleaved"}, "openai_privacy_filter": _GPT_OSS}
@@ -35,26 +45,30 @@ def model_problems(
     ep: int = 1,
     train: bool = False,
     max_tokens: int = DEFAULT_MAX_TOKENS,
+    dequantize: bool = False,
 ) -> list[tuple[Operator, Problem]]:
     """What one rank runs of a model that is given as a file, a folder or a hub id."""
     for name, value in (("tp", tp), ("ep", ep), ("max_tokens", max_tokens)):
         Field(name, maximum=2**30).read(value)
-    calls = read_layer(model, tp, ep).workload(max_tokens, train)
+    layer = read_layer(model, tp, ep, dequantize)
+    if train and layer.fp8:
+        raise UnsupportedError(f"the layer has no backward in FP8: leave out --train, or {_DEQUANTIZE}")
+    calls = layer.workload(max_tokens, train)
     return [(op, op.problem(shape)) for name, shape in calls for op in [registry.get(name)]]
 
 
-def read_layer(model: str | os.PathLike[str], tp: int = 1, ep: int = 1) -> Layer:
+def read_layer(model: str | os.PathLike[str], tp: int = 1, ep: int = 1, dequantize: bool = False) -> Layer:
     path = _locate(os.fspath(model))
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise InputError("it is larger than 16 MiB: give the model's config.json")
-        return _layer(json.loads(data), tp, ep)
+        return _layer(json.loads(data), tp, ep, dequantize)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON ({error}): give the model's config.json") from None
 
@@ -80,7 +94,7 @@ def _locate(model: str) -> Path:
         ) from None
 
 
-def _layer(root: Any, tp: int, ep: int) -> Layer:
+def _layer(root: Any, tp: int, ep: int, dequantize: bool) -> Layer:
     if not isinstance(root, dict):
         raise InputError("it holds no JSON object: give the model's config.json")
     config = root["text_config"] if isinstance(root.get("text_config"), dict) else root
@@ -95,7 +109,32 @@ def _layer(root: Any, tp: int, ep: int) -> Layer:
     stored = [part.get(name) for part in (config, root) for name in ("dtype", "torch_dtype")]
     dtype = "fp16" if next(filter(None, stored), None) == "float16" else "bf16"
     sizes = experts // ep, _size(config, _TOP_K), _size(config, ("hidden_size",)), width // tp
-    return Layer(*sizes, dtype=dtype, ep=ep, **_arrangement(config))
+    fp8 = not dequantize and _is_fp8(
+        config.get("quantization_config") or root.get("quantization_config"), config
+    )
+    if fp8 and tp > 1 and width % (tp * BLOCK):
+        raise InputError(
+            f"tp={tp} would cut the FP8 blocks of its expert width of {width}: use --ep, or fewer ranks"
+        )
+    return Layer(*sizes, dtype=dtype, ep=ep, fp8=fp8, **_arrangement(config))
+
+
+def _is_fp8(quantization: Any, config: dict[str, Any]) -> bool:
+    """Whether the experts are in block-scaled FP8. Raises for any other quantisation."""
+    if not quantization:
+        return False
+    if not isinstance(quantization, dict):
+        raise InputError("its quantization_config is not a JSON object: give the model's config.json")
+    if quantization.get("dequantize"):
+        return False
+    given = {"quant_method": None, "expert_dtype": config.get("expert_dtype") or "fp8", **quantization}
+    for name, served in _FP8.items():
+        if (value := given.get(name, served)) != served:
+            refuse_format(f"its {name}", value, _DEQUANTIZE)
+            raise UnsupportedError(
+                f"its {name} is {value!r:.60}, but only {served!r} is served: {_DEQUANTIZE}"
+            )
+    return True
 
 
 def _size(config: dict[str, Any], names: tuple[str, ...]) -> int:

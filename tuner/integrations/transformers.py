@@ -8,11 +8,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from transformers import activations
+from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface
 
 from tuner.integrations.models import EXPERT_COUNT
+from tuner.kernels.fp8.format import BLOCK
 from tuner.kernels.grouped.reference import activate
 from tuner.kernels.moe.layer import moe_experts
+from tuner.kernels.support import refuse_format
 from tuner.spec.errors import InputError
 
 NAME = "tuner"
@@ -33,6 +36,7 @@ Form = tuple[str, str, str, float]
 def register() -> None:
     """Let models take `experts_implementation="tuner"`."""
     ExpertsInterface.register(NAME, experts_forward)
+    FP8ExpertsInterface.register(NAME, fp8_experts_forward)
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -51,10 +55,37 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     gate_up, down = _cast(gate_up, dtype), _cast(down, dtype)
     if module.is_transposed:
         gate_up, down = gate_up.transpose(1, 2), down.transpose(1, 2)
-    weights = top_k_weights if top_k_weights.dtype == dtype else top_k_weights.float()
-    ep = max(1, _all_experts(module.config) // gate_up.shape[0])
-    out = moe_experts(_cast(hidden_states, dtype), gate_up, down, top_k_index, weights, ep=ep, **options)
+    out = _run(module, _cast(hidden_states, dtype), gate_up, down, top_k_index, top_k_weights, options)
     return _cast(out, hidden_states.dtype)
+
+
+def fp8_experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    options, gate_up, down = _gate_options(module), module.gate_up_proj, module.down_proj
+    if gate_up.dtype != torch.float8_e4m3fn:
+        refuse_format(f"the format of {type(module).__name__}", "fp4")
+    if tuple(module.block_size or ()) != (BLOCK, BLOCK) or down.shape[2] % BLOCK:
+        _refuse(module, f"its gates, ups and scales are not in blocks of {BLOCK} by {BLOCK}")
+    if module.activation_scheme != "dynamic":
+        _refuse(module, "its activations have static scales")
+    options["gate_up_scale"] = _cast(module.gate_up_proj_scale_inv, torch.float32)
+    options["down_scale"] = _cast(module.down_proj_scale_inv, torch.float32)
+    return _run(module, hidden_states, gate_up, down, top_k_index, top_k_weights, options)
+
+
+def _run(
+    module: Any,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    index: Tensor,
+    weights: Tensor,
+    options: dict[str, Any],
+) -> Tensor:
+    weights = weights if weights.dtype == x.dtype else weights.float()
+    ep = max(1, _all_experts(module.config) // gate_up.shape[0])
+    return moe_experts(x, gate_up, down, index, weights, ep=ep, **options)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -89,7 +120,8 @@ def _gate_options(module: Any) -> dict[str, Any]:
     elif type(act_fn) in _GELU_TANH:
         plain = "gelu_tanh_glu"
     layout = "halves" if module.is_concatenated else "interleaved"
-    activation, limit, alpha, offset = _form(type(module)._apply_gate, plain, layout)
+    unset = tuple([name for name in (*_LIMITS, *_ALPHAS) if module.__dict__.get(name, 0) is None])
+    activation, limit, alpha, offset = _form(type(module)._apply_gate, plain, layout, unset)
     if not activation:
         _refuse(module, f"its gate is not SwiGLU, clamped SwiGLU or tanh-GELU GLU in the layout {layout!r}")
     options: dict[str, Any] = {"activation": activation, "layout": layout}
@@ -102,23 +134,25 @@ def _gate_options(module: Any) -> dict[str, Any]:
 
 
 @torch.compiler.assume_constant_result
-def _form(gate: Any, plain: str, layout: str) -> Form:
-    return _recognise(gate, plain, layout)
+def _form(gate: Any, plain: str, layout: str, unset: tuple[str, ...]) -> Form:
+    return _recognise(gate, plain, layout, unset)
 
 
 @cache
-def _recognise(gate: Any, plain: str, layout: str) -> Form:
+def _recognise(gate: Any, plain: str, layout: str, unset: tuple[str, ...]) -> Form:
     """Which of our activations a gate function computes, found by trying it. `plain` names its `act_fn`.
 
     It runs on a stand-in for the module, so a gate that depends on anything else is not recognised.
+    The constants in `unset` are None there, as they are in the module.
     """
     sizes = torch.logspace(-2, 5, 57, dtype=torch.float64, device="cpu")
     values = torch.cat([sizes, -sizes])
     pairs = torch.cartesian_prod(values, values)  # (gate and up, 2)
     pairs = pairs.view(-1, 4, 2)
     preact = (pairs.transpose(1, 2) if layout == "halves" else pairs).flatten(1)
+    attributes = _LIMITS | _ALPHAS | dict.fromkeys(unset)
     try:
-        result = gate(SimpleNamespace(act_fn=_PLAIN_GATES.get(plain), **_LIMITS, **_ALPHAS), preact.clone())
+        result = gate(SimpleNamespace(act_fn=_PLAIN_GATES.get(plain), **attributes), preact.clone())
     except Exception:
         return "", "", "", 0.0
     forms = [(name, "", "", 0.0) for name in _PLAIN_GATES]
