@@ -33,6 +33,11 @@ def test_bad_input_gets_one_line_and_exit_2(command, args, cause):
     assert (ran.code, ran.out, ran.err.count("\n")) == (2, "", 1) and cause in ran.err
 
 
+def test_help_gives_whole_summaries_and_there_is_a_version(command):
+    assert "..." not in command("--help").out.partition("Commands:")[2]
+    assert command("--version").out.startswith("cutedsl-tuner ")
+
+
 def test_ops_prints_every_field_with_its_default(command):
     glu = next(op for op in command("ops", "--json").json() if op["name"] == "grouped_gemm_glu")
     assert {field["name"]: field["default"] for field in glu["fields"]}["dtype"] == "bf16"

@@ -102,6 +102,13 @@ def test_an_export_is_read_directly_and_holds_one_revision(store, command, tmp_p
         block()
 
 
+@pytest.mark.parametrize(("winners", "cause"), [([{}], "winners.0 lacks 'bucket'"), (None, "a list")])
+def test_a_damaged_export_is_refused_with_the_place(command, tmp_path, winners, cause):
+    (tmp_path / "w.json").write_text(json.dumps(EMPTY | {"winners": winners}))
+    ran = command("lookup", "--op", "scale", "--shape", "rows=8", "--url", tmp_path / "w.json")
+    assert ran.code == 1 and cause in ran.err
+
+
 @pytest.mark.parametrize("pin", ["", "1"])
 def test_the_copy_on_disk_stands_in_for_a_corrupt_database(store, tmp_path, monkeypatch, caplog, pin):
     promote(store, winner(4))

@@ -1,7 +1,9 @@
 """The `tuner` command. Each module here holds a group of commands, which import what they need when run."""
 
 import logging
+import re
 import sys
+from typing import Annotated
 
 import typer
 
@@ -16,16 +18,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(sweep.app)
-app.add_typer(lookup.app)
-app.add_typer(serve.app)
-app.add_typer(history.app)
-app.add_typer(database.app)
-app.add_typer(replay.app)
+for _group in (sweep, lookup, serve, history, database, replay):
+    app.add_typer(_group.app)
+    for _command in _group.app.registered_commands:  # Else the list of commands cuts their summaries short.
+        _command.short_help = re.split(r"(?<=\.)\s", _command.callback.__doc__ or "")[0]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from tuner.spec.provenance import version
+
+        print(f"cutedsl-tuner {version('cutedsl-tuner')}")
+        raise typer.Exit
 
 
 @app.callback()
-def _group() -> None:
+def _start(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     logging.basicConfig(format="tuner: %(message)s")
 
 

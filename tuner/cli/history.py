@@ -126,6 +126,7 @@ def _shipped_entries(wanted: dict[str, Any]) -> list[Entry]:
 def _show_winners(
     revision: int | None, entries: list[Entry], place: str, fields: dict[str, str], stale: bool, as_json: bool
 ) -> None:
+    from tuner.runtime import shipped
     from tuner.runtime.resolution import is_stale
     from tuner.spec.keys import read_ranges
     from tuner.spec.labels import bucket_label, counted, fields_text, ratio_label, time_label
@@ -158,6 +159,8 @@ def _show_winners(
             ),
         )
     say(f"{counted(len(shown), 'winner')} {place}.")
+    if revision is not None and shipped.architectures():
+        say("The package has winners of its own, which --shipped lists.")
 
 
 def _show_trials(store: Store, keys: list[Key], as_json: bool) -> None:

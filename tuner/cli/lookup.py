@@ -123,12 +123,14 @@ def build(
 ) -> None:
     """Fill the kernel cache for all winners and the sizes below them. It needs no GPU."""
     from tuner.search.build import build_ahead
+    from tuner.spec.labels import counted
 
     built = build_ahead(_session(url, db, revision), op, shapes or (), arch, gpu)
     if as_json:
         print_json(asdict(built))
     else:
-        say(f"{built.kernels} kernels for {built.buckets} buckets on {built.arch} are in {built.folder}.")
+        counts = f"{counted(built.kernels, 'kernel')} for {counted(built.buckets, 'bucket')}"
+        say(f"{built.folder} holds {counts} on {built.arch}.")
         say(f"{built.compiled} had to be compiled.")
         if built.unknown_ops:
             say(f"Left out, as they need --op package.module:object: {', '.join(built.unknown_ops)}.")

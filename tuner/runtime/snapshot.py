@@ -67,12 +67,16 @@ class Snapshot:
     def decode(cls, content: bytes) -> Snapshot:
         """Read a snapshot or an export. Anything else is an `InputError`."""
         data = read_document(content)
-        text_of = _memoised(canonical)
-        try:
-            entries = [_entry(winner, text_of) for winner in _typed(data["winners"], list)]
-            return cls(_typed(data["revision"], int), entries)
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
-            raise InputError("it has a malformed winner or revision") from None
+        if type(data.get("revision")) is not int or type(data.get("winners")) is not list:
+            raise InputError("it needs a whole number as its revision, and a list as its winners")
+        text_of, entries = _memoised(canonical), []
+        for number, winner in enumerate(data["winners"]):
+            try:
+                entries.append(_entry(winner, text_of))
+            except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+                fault = f"lacks {error}" if isinstance(error, KeyError) else "has a malformed value"
+                raise InputError(f"winners.{number} {fault}") from None
+        return cls(data["revision"], entries)
 
 
 def serving(family: Iterable[Entry], gpu: str | None) -> list[Entry]:
