@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tuner.cli.output import Db, Json, OnlyArch, OnlyGpu, OnlyOp, only, print_json, say
+from tuner.cli.options import Db, Json, OnlyArch, OnlyGpu, OnlyOp, only
+from tuner.cli.output import print_json, say
 
 if TYPE_CHECKING:
     from tuner.db.documents import Merged

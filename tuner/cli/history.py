@@ -1,66 +1,19 @@
-"""The commands that show what the database holds and how it got there, and take it back."""
+"""The commands that list revisions, and go back to one."""
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tuner.cli.output import Db, Json, OnlyArch, OnlyGpu, OnlyOp, only, print_json, print_table, say
-from tuner.spec.errors import InputError
+from tuner.cli.options import Db, Json, OnlyArch, OnlyGpu, OnlyOp, only
+from tuner.cli.output import print_json, say
 
 if TYPE_CHECKING:
     from tuner.db.history import Revision
-    from tuner.db.store import Store
-    from tuner.spec.entry import Entry
-    from tuner.spec.records import Key
 
 app = typer.Typer()
 _CHANGES_SHOWN = 10
-
-
-@app.command()
-def show(
-    op: OnlyOp = None,
-    arch: OnlyArch = None,
-    gpu: OnlyGpu = None,
-    shape: Annotated[
-        str | None, typer.Option(help="Only buckets that fit these fields, like rows=4096.")
-    ] = None,
-    stale: Annotated[bool, typer.Option("--stale", help="Only stale winners.")] = False,
-    trials: Annotated[
-        bool, typer.Option("--trials", help="List the trials instead, with their ids.")
-    ] = False,
-    misses: Annotated[bool, typer.Option("--misses", help="List the noted misses instead.")] = False,
-    shipped: Annotated[bool, typer.Option("--shipped", help="List the package's winners instead.")] = False,
-    revision: Annotated[int | None, typer.Option(min=0, help="The winners as they stood then.")] = None,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """List the standing winners, or the trials, or the misses."""
-    from tuner.spec.problem import parse_shape
-
-    if trials + misses + shipped + (revision is not None) > 1 or (stale and (trials or misses)):
-        raise InputError(
-            "winners (--stale, --revision), --shipped, --trials and --misses are lists: choose one"
-        )
-    wanted, fields = only(op, arch, gpu), parse_shape(shape or "")
-    if shipped:
-        return _show_winners(None, _shipped_entries(wanted), "in the package", fields, stale, as_json)
-    from tuner.db.entries import standing_entries
-    from tuner.db.store import Store
-
-    with Store(db, "read") as store:
-        if trials:
-            _show_trials(store, [key for key in store.searched(**wanted) if key.bucket.fits(fields)], as_json)
-        elif misses:
-            _show_misses(store, wanted, fields, as_json)
-        else:
-            revision, entries = standing_entries(store, revision, **wanted)
-            _show_winners(
-                revision, entries, f"at revision {revision} of {store.name}", fields, stale, as_json
-            )
 
 
 @app.command()
@@ -109,104 +62,6 @@ def rollback(
         _print_revision(made)
     else:
         say("Nothing changed: those winners already stand.")
-
-
-def _is_wanted(keyed: Entry | Key, wanted: dict[str, Any]) -> bool:
-    return all(one in (None, getattr(keyed, name)) for name, one in wanted.items())
-
-
-def _shipped_entries(wanted: dict[str, Any]) -> list[Entry]:
-    from tuner.runtime import shipped
-
-    return [
-        one for arch in shipped.architectures() for one in shipped.winners(arch) if _is_wanted(one, wanted)
-    ]
-
-
-def _show_winners(
-    revision: int | None, entries: list[Entry], place: str, fields: dict[str, str], stale: bool, as_json: bool
-) -> None:
-    from tuner.runtime import shipped
-    from tuner.runtime.resolution import is_stale
-    from tuner.spec.keys import read_ranges
-    from tuner.spec.labels import bucket_label, counted, fields_text, ratio_label, time_label
-
-    entries.sort(key=lambda one: (one[:5], read_ranges(one.ranges)))
-    judged = (
-        (one, is_stale(one.op, one.source_hash, one.toolchain))
-        for one in entries
-        if one.key.bucket.fits(fields)
-    )
-    shown = [(one, outdated) for one, outdated in judged if outdated or not stale]
-    if as_json:
-        print_json({"revision": revision, "winners": [{**one.to_json(), "stale": old} for one, old in shown]})
-        return
-    if shown:
-        print_table(
-            ("Operator", "GPU", "Bucket", "Config", "Time", "Gain", "Over floor", "Stale"),
-            (
-                (
-                    one.op,
-                    one.gpu,
-                    bucket_label(one.key),
-                    fields_text(one.to_json()["config"]),
-                    time_label(one.time_us),
-                    ratio_label(one.gain),
-                    ratio_label(one.over_floor),
-                    {True: "yes", False: "no", None: None}[outdated],
-                )
-                for one, outdated in shown
-            ),
-        )
-    say(f"{counted(len(shown), 'winner')} {place}.")
-    if revision is not None and shipped.architectures():
-        say("The package has winners of its own, which --shipped lists.")
-
-
-def _show_trials(store: Store, keys: list[Key], as_json: bool) -> None:
-    from tuner.spec.keys import key_to_json
-    from tuner.spec.labels import bucket_label, fields_text, time_label
-
-    if as_json:
-        print_json([{**key_to_json(key), **asdict(trial)} for key in keys for trial in store.trials(key)])
-        return
-    for key in keys:
-        say(f"{key.op} on {key.gpu}: {bucket_label(key)}")
-        print_table(
-            ("Id", "Outcome", "Time", "Config", "Error"),
-            (
-                (
-                    one.id,
-                    one.outcome,
-                    time_label(one.time_us),
-                    fields_text(one.config),
-                    _first_line(one.error),
-                )
-                for one in store.trials(key)
-            ),
-        )
-    if not keys:
-        say(f"No trials in {store.name}.")
-
-
-def _show_misses(store: Store, wanted: dict[str, Any], fields: dict[str, str], as_json: bool) -> None:
-    from tuner.search.wanted import wanted as all_misses
-    from tuner.spec.labels import bucket_label, time_label
-
-    misses = [one for one in all_misses(store) if one.key.bucket.fits(fields) and _is_wanted(one.key, wanted)]
-    if as_json:
-        print_json([miss.to_json() for miss in misses])
-    elif misses:
-        rows = (
-            (m.key.op, m.key.gpu, bucket_label(m.key), m.calls, time_label(m.at_stake_us)) for m in misses
-        )
-        print_table(("Operator", "GPU", "Bucket", "Calls", "At stake"), rows)
-    else:
-        say("No misses are noted.")
-
-
-def _first_line(error: str | None) -> str:
-    return (error or "").strip().partition("\n")[0][:200]
 
 
 def _revision_json(revision: Revision) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tuner.cli.output import Arch, Db, Gpu, Json, print_json, print_table, say
+from tuner.cli.options import AnyOp, Arch, Db, Gpu, Json, Op, Revision, Shape, Url
+from tuner.cli.output import print_json, print_table, say
 from tuner.spec.errors import TunerError
-from tuner.spec.settings import MAX_REVISION
 
 if TYPE_CHECKING:
     from tuner.runtime.session import Session
@@ -20,14 +20,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_OP_HELP = "A registered name, or package.module:object."
-Op = Annotated[str, typer.Option("--op", help=_OP_HELP)]
-AnyOp = Annotated[str | None, typer.Option("--op", help=f"{_OP_HELP} [default: all]")]
-Shape = Annotated[str, typer.Option("--shape", help="Like rows=4096,k=2048.")]
-Url = Annotated[str | None, typer.Option(help="A service or an exported file. [default: TUNER_URL]")]
-Revision = Annotated[
-    int | None, typer.Option(min=0, max=MAX_REVISION, help="[default: TUNER_REVISION, else the latest]")
-]
 _TIERS = {
     "tuned": "the winner of this bucket on this model",
     "nearest": "a winner of a neighbouring bucket, or of another model of this architecture",
@@ -79,36 +71,6 @@ def explain(
 
 
 @app.command()
-def ops(op: AnyOp = None, as_json: Json = False) -> None:
-    """List the operators, with the fields of their shapes and what each implementation serves."""
-    from tuner.spec import registry
-    from tuner.spec.labels import value_text
-
-    operators = [registry.load(name) for name in ([op] if op else registry.names())]
-    if as_json:
-        print_json([_declaration(operator) for operator in operators])
-        return
-    for operator in operators:
-        say(f"{operator.name} (version {operator.version})")
-        rows = (
-            (
-                one.name,
-                "required" if one.default is None else value_text(one.default),
-                one.allowed + ", bucketed" * one.bucketed,
-            )
-            for one in operator.fields
-        )
-        print_table(("Field", "Default", "Values"), rows)
-        if operator.support:
-            served = (
-                (s.impl, s.arch, ", ".join(s.dtypes) or "any", "; ".join(map(str, s.limits)))
-                for s in operator.support
-            )
-            print_table(("Implementation", "Architecture", "dtype", "Limits"), served)
-        say("")
-
-
-@app.command()
 def build(
     op: AnyOp = None,
     shapes: Annotated[
@@ -157,15 +119,6 @@ def _choose(
     # A service may be away for a while; a database or a file that cannot be read needs mending.
     snapshot = session.snapshot(device.arch, device.name, strict=not session.source.is_service)
     return operator, device, snapshot, session.choose(operator, bucket, device)
-
-
-def _declaration(op: Operator) -> dict[str, Any]:
-    fields = [{**asdict(field), "kind": field.kind.__name__} for field in op.fields]
-    support = [
-        {"impl": s.impl, "arch": s.arch, "dtypes": s.dtypes, "limits": list(map(str, s.limits))}
-        for s in op.support
-    ]
-    return {"name": op.name, "version": op.version, "fields": fields, "support": support}
 
 
 def _print_choice(choice: Choice, device: Device) -> None:

@@ -1,44 +1,14 @@
-"""The options that commands share, and how they print."""
+"""How commands print."""
 
 import json
 import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
-
-import typer
-
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Db = Annotated[
-    str | None, typer.Option("--db", metavar="URL", help="The tuning database. [default: TUNER_DB]")
-]
-Arch = Annotated[str | None, typer.Option("--arch", help="Like sm_90a, or cpu. [default: this machine's]")]
-Gpu = Annotated[
-    str | None, typer.Option("--gpu", metavar="NAME", help="Like H100. [default: this machine's]")
-]
-OnlyOp = Annotated[
-    str | None, typer.Option("--op", help="Only this operator: a name, or package.module:object.")
-]
-OnlyArch = Annotated[str | None, typer.Option("--arch", help="Only this architecture.")]
-OnlyGpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="Only this model.")]
 
 _MOST_FOLDED = 500
 """Rich takes a millisecond to fit a row to the terminal, so longer tables are left to wrap."""
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def only(op: str | None, arch: str | None, gpu: str | None) -> dict[str, Any]:
-    """The three filters, as the database spells them. Its operators need not be importable here."""
-    from tuner.spec import gpus, registry
-
-    if op and (":" in op or op in registry.installed()):
-        op = registry.load(op).name
-    return {
-        "op": op and printable(op),
-        "arch": arch and gpus.read_arch(arch),
-        "gpu": gpu and gpus.model_name(printable(gpu)),
-    }
 
 
 def printable(text: str) -> str:

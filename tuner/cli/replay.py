@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.output import Json, print_json, print_table, say
+from tuner.cli.options import Json
+from tuner.cli.output import print_json, print_table, say
 
 app = typer.Typer()
 

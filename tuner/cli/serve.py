@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.output import Db
+from tuner.cli.options import Db
 
 app = typer.Typer()
 

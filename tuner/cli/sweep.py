@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.output import Db, Json, print_json, say
+from tuner.cli.options import Db, Json
+from tuner.cli.output import print_json, say
 from tuner.cli.timings import print_bench, print_bench_csv, print_sweep, sweep_progress
 from tuner.spec.errors import InputError, TunerError
 from tuner.spec.labels import fields_text, time_label
