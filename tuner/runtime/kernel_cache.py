@@ -96,7 +96,8 @@ def compile_kernel(op: Operator, kernel: CuteKernel, arch: str) -> Path:
     path = object_path(op, kernel, arch)
     if is_whole(path):
         return path
-    from filelock import FileLock
+    with _compiler:  # A child that is forked in the middle of an import would wait for it for ever.
+        from filelock import FileLock
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with _compiler, FileLock(path.with_suffix(".lock")):

@@ -2,6 +2,8 @@
 
 import hashlib
 import inspect
+import os
+import threading
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
@@ -9,6 +11,12 @@ from pathlib import Path
 
 from tuner.spec.operator import Operator
 from tuner.spec.records import Provenance
+
+# A child that is forked in the middle of an import waits for it for ever, and taking a fingerprint imports.
+_importing = threading.RLock()
+os.register_at_fork(
+    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+)
 
 
 def provenance(op: Operator) -> Provenance:
@@ -19,13 +27,15 @@ def provenance(op: Operator) -> Provenance:
 
 def source_hash(op: Operator) -> str:
     """Covers the operator's sources but for its methods that list and rank, which change no config's time."""
-    return _hash_modules(op.sources or (type(op).__module__,), type(op))
+    with _importing:
+        return _hash_modules(op.sources or (type(op).__module__,), type(op))
 
 
 @cache
 def version(distribution: str) -> str:
     try:
-        return metadata.version(distribution)
+        with _importing:
+            return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return "none"
 
