@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tuner
-from tests.support.scale import OLD, SCALE, block_run, promote, winner
+from tests.support.scale import COMPILED, OLD, SCALE, block_run, promote, winner
 from tests.support.servers import eventually, free_port
 from tuner.runtime import misses, session, shipped
 from tuner.spec import settings
@@ -95,6 +95,13 @@ def test_it_is_part_of_inductors_cache_key(ship):
     before = TunedCalls().uuid()
     ship(winner(name="gemm"))
     assert TunedCalls().uuid() != before
+
+
+def test_a_build_for_an_architecture_covers_each_models_shipped_kernel(ship, command):
+    ship(winner(2, 1, gpu="H100", op=COMPILED), winner(4, 1, gpu="H200", op=COMPILED))
+    asked = ("--arch", "sm_90a", "--op", "tests.support.scale:COMPILED", "--json")
+    assert command("build", *asked).json()["kernels"] == 0
+    assert command("build", *asked, "--shape", "rows=1").json()["kernels"] == 2
 
 
 def test_it_can_be_turned_off(ship, monkeypatch):

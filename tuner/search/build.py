@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tuner.measure.compiler import Binary, CompilePool
 from tuner.measure.protocol import DEFAULT_TIMEOUT_S
+from tuner.runtime import shipped
 from tuner.runtime.devices import find_device
 from tuner.runtime.kernel_cache import is_whole
 from tuner.runtime.preload import covered, given_targets, stored_targets
@@ -37,7 +38,8 @@ def build_ahead(
     given, device = given_targets(operator, shapes), find_device(arch, gpu)
     every_model = bool(arch and not gpu)
     snapshot = session.snapshot(device.arch, None if every_model else device.name, strict=True)
-    models = [named(device.arch, name) for name in sorted({entry.gpu for entry in snapshot}) if every_model]
+    tuned = {entry.gpu for entry in (*snapshot, *shipped.winners(device.arch))} if every_model else ()
+    models = [named(device.arch, name) for name in sorted(tuned)]
     targets = covered(given or stored_targets(snapshot, operator))
     binaries = {
         Binary.of(owner, resolve(snapshot, owner, owner.bucket(problem), model).config, problem, model)
