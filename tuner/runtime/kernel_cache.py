@@ -24,6 +24,7 @@ from tuner.spec.settings import cache_dir
 _DIGEST_BYTES = 32
 # The compiler keeps global state: one thread uses it at a time, and a fork waits until it is at rest.
 _compiler = threading.RLock()
+_thread = threading.local()
 
 
 class CacheInfo(NamedTuple):
@@ -159,7 +160,22 @@ def _targeting(arch: str) -> Iterator[None]:
 def _load(path: Path) -> Any:
     from cutlass import cute
 
-    return cute.runtime.load_module(str(path), enable_tvm_ffi=True)[path.stem]
+    function = cute.runtime.load_module(str(path), enable_tvm_ffi=True)[path.stem]
+    return _with_context(function) if b"cuTensorMapEncode" in path.read_bytes() else function
+
+
+def _with_context(function: Any) -> Any:
+    """Encoding a TMA descriptor aborts the process unless the thread has a CUDA context, which a new thread,
+    such as autograd's, lacks until its first launch."""
+    from cuda.bindings import runtime
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not hasattr(_thread, "has_context"):
+            runtime.cudaSetDevice(runtime.cudaGetDevice()[1] or 0)
+            _thread.has_context = True
+        return function(*args, **kwargs)
+
+    return call
 
 
 def _in_child() -> None:

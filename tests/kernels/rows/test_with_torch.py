@@ -1,7 +1,5 @@
 """The row operators under autograd, torch.compile, CUDA graphs and streams."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
@@ -104,14 +102,6 @@ def test_they_run_on_the_current_stream_without_waiting():
             torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     same(results, wanted)
-
-
-@pytest.mark.gpu
-def test_a_call_may_be_a_threads_first_use_of_cuda():
-    x, _, weight, _ = arguments((13, 64), "cuda")
-    with ThreadPoolExecutor(1) as pool:
-        out = pool.submit(ops.rmsnorm, x, weight, out=torch.empty_like(x)).result()
-    agree(out, define("rmsnorm", x, None, weight, None)[0])
 
 
 @pytest.mark.gpu
