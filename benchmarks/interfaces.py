@@ -20,9 +20,9 @@ from statistics import median
 import torch
 
 import tuner
-from benchmarks.compiling import compile_all
 from benchmarks.layer import OURS, PEER, check, experts_pair, wall_us
 from benchmarks.shapes import Shape
+from benchmarks.tuned import prepare
 from tuner import ops
 from tuner.integrations.transformers import register
 from tuner.kernels.moe.shapes import Layer
@@ -66,6 +66,8 @@ CALLS = {
     "grouped_gemm": (_groups, _returning(ops.grouped_gemm, *_GROUPED)),
     "grouped_gemm_dglu": (_groups, _returning(ops.grouped_gemm_dglu, *_GROUPED, "preact")),
     "grouped_gemm_wgrad": (_groups, _returning(ops.grouped_gemm_wgrad, *_GROUPED)),
+    "grouped_gemm_quant": (_groups, _returning(ops.grouped_gemm_quant, *_GROUPED, "x_scale", "w_scale")),
+    "quantize_fp8": (_rows, _returning(ops.quantize_fp8, "x")),
     "gemm": (lambda s: {"rows": s.tokens, "k": s.hidden, "n": s.width}, _returning(ops.gemm, "x", "w")),
     **{name: (_rows, _returning(getattr(ops, name), "x", "weight")) for name in ("rmsnorm", "gemma_rmsnorm")},
     **{
@@ -85,24 +87,30 @@ CALLS = {
 """For each function, its operator's shape at a size, and its call on the tensors of that operator's case."""
 
 
-def problems(name, size):
+def calls_of(name, size):
     """What a call will ask dispatch for."""
     layer = Layer(size.experts, size.top_k, size.hidden, size.width)
-    calls = layer.calls(size.tokens, train=False) if name in LAYERS else [(name, CALLS[name][0](size))]
-    return [(op, op.problem(shape)) for name, shape in calls for op in [registry.get(name)]]
+    return layer.calls(size.tokens, train=False) if name in LAYERS else [(name, CALLS[name][0](size))]
 
 
 def operator_setups(name, sizes, where):
-    """For each size: our function, its argument, the stock call, the least work, and a check of a call."""
+    """For each size: our function, its argument, any stock call, the least work, and a check of a call."""
+    op = registry.get(name)
     for size in sizes:
-        ((op, problem),) = problems(name, size)
+        problem = op.problem(CALLS[name][0](size))
         case = op.case(problem, op.timed_scenarios[0], SeededTensors(where))
         # Copies are plain tensors, where a case has views between guard bands.
         args = {key: one.clone() if torch.is_tensor(one) else one for key, one in case.args.items()}
         case = replace(case, args=args)
         tensors = {key: one for key, one in args.items() if torch.is_tensor(one)}
-        stock, verifier = case.call(op.baseline(problem, describe(where))), Verifier(op, problem, case)
-        yield CALLS[name][1], tensors, stock, case.work, partial(verifier.check, returns=True)
+        stock, verifier = op.baseline(problem, describe(where)), Verifier(op, problem, case)
+        yield (
+            CALLS[name][1],
+            tensors,
+            stock and case.call(stock),
+            case.work,
+            partial(verifier.check, returns=True),
+        )
 
 
 def layer_setups(name, sizes, where):
@@ -134,14 +142,17 @@ def measure(name, sizes, clock):
     setups = (layer_setups if name in LAYERS else operator_setups)(name, sizes, where)
     for size, (function, args, stock, work, verify) in zip(sizes, setups, strict=True):
         compiled = compiled or torch.compile(function, fullgraph=True, dynamic=True)
-        calls = {"eager": partial(function, args), "torch eager": stock, "compiled": partial(compiled, args)}
-        graphs = {"graph": clock.capture(calls["eager"]), "torch graph": clock.capture(stock)}
+        calls = {"eager": partial(function, args), "compiled": partial(compiled, args)}
+        graphs = {"graph": clock.capture(calls["eager"])}
+        if stock:
+            calls["torch eager"], graphs["torch graph"] = stock, clock.capture(stock)
         for call in (calls["eager"], calls["compiled"], graphs["graph"]):
             verify(call)
         us = {column: median(times) for column, times in clock.rounds(graphs, 7).items()}
         del graphs
-        us |= wall_us(calls, where, repeats=max(1, min(50, int(3000 / us["torch graph"]))), rounds=3)
-        yield {"name": name, "tokens": size.tokens, "floor": describe(where).floor_us(work) or math.nan, **us}
+        us |= wall_us(calls, where, repeats=max(1, min(50, int(3000 / max(us.values())))), rounds=3)
+        us["floor"] = describe(where).floor_us(work)
+        yield {"name": name, "tokens": size.tokens} | {one: us.get(one) or math.nan for one in COLUMNS}
 
 
 def summarise(rows, sizes):
@@ -155,7 +166,8 @@ def summarise(rows, sizes):
         ("eager at the small size, us", small, lambda row: row["eager"]),
         ("ten times the size, over once", tenfold, lambda row: row["graph"] / earlier[row["name"]]),
     ):
-        worst = (f"{gap(row):.2f} {row['name']} {row['tokens']}" for row in nlargest(3, among, gap))
+        known = [row for row in among if not math.isnan(gap(row))]
+        worst = (f"{gap(row):.2f} {row['name']} {row['tokens']}" for row in nlargest(3, known, gap))
         print(f"worst {title}: {', '.join(worst)}")
 
 
@@ -167,8 +179,7 @@ def main():
     args = parser.parse_args()
     where = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     names, sizes = args.only or [*CALLS, *LAYERS], CPU_SIZES if where.type == "cpu" else GPU_SIZES
-    targets = [target for name in names for size in sizes for target in problems(name, size)]
-    compile_all(((op, tuner.lookup(op, **one).config, one) for op, one in targets), describe(where))
+    prepare([call for name in names for size in sizes for call in calls_of(name, size)], where, sweep=False)
     register()
 
     clock, rows, failed = Clock(where), [], sorted(set(ops.__all__) - {*CALLS, *LAYERS})

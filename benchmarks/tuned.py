@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import tuner
-from tuner.measure.compiler import Binary, CompilePool
+from benchmarks.compiling import compile_all
 from tuner.runtime.devices import describe
 from tuner.spec import registry
 
@@ -18,11 +18,5 @@ def prepare(calls, where, sweep=True):
             workload.write_text(json.dumps([{"op": name, **fields} for name, fields in calls]))
             tuner.sweep(workload=workload, device=str(where))
         tuner.refresh()
-    with CompilePool(timeout=600) as pool:
-        binaries = []
-        for name, fields in calls:
-            op, config = registry.get(name), tuner.lookup(name, **fields).config
-            binaries.append(Binary.of(op, config, op.problem(fields), describe(where)))
-            pool.request(binaries[-1])
-        for binary in binaries:
-            pool.finish(binary)
+    targets = [(op, op.problem(fields)) for name, fields in calls for op in [registry.get(name)]]
+    compile_all(((op, tuner.lookup(op, **one).config, one) for op, one in targets), describe(where))
