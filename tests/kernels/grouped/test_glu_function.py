@@ -1,5 +1,7 @@
 """`tuner.ops.grouped_gemm_glu` as users call it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.nn.functional import gelu
@@ -226,3 +228,12 @@ def test_more_than_2_to_the_31_elements(hopper):
     expected = swiglu(x[-400:], w, offsets - (rows - 400))
     for gather in (None, torch.arange(rows, device="cuda")):
         assert_rows_match(grouped_gemm_glu(x, w, offsets, gather=gather)[-400:], expected)
+
+
+@pytest.mark.gpu
+def test_a_call_may_be_a_threads_first_use_of_the_gpu(hopper):
+    x, w, offsets = operands("cuda:0")
+    out = grouped_gemm_glu(x, w, offsets).zero_()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(grouped_gemm_glu, x, w, offsets, out=out).result()
+    assert_rows_match(out, swiglu(x, w, offsets))
