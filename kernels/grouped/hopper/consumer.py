@@ -119,24 +119,39 @@ def _issue(mma: Any, sums: cute.Tensor, pair: Any, slabs: list[Any], add: Any) -
     warpgroup.commit_group()
 
 
+def _load_scales(t: Tiling, member: Any, stage: Int32, turns: int) -> list[list[Float32]]:
+    by_rows = [scales.of_row(t, stage, direct.slot_row(slot)) for slot in range(2 * turns)]
+    return [scales.of_weights(t, stage, member), by_rows]
+
+
 def _add_scaled(
-    t: Tiling, mma: Any, accumulators: cute.Tensor, fragments: list[Any], member: Any, stage: Int32
-) -> None:
+    t: Tiling,
+    mma: Any,
+    accumulators: cute.Tensor,
+    fragments: list[Any],
+    member: Any,
+    stage: Int32,
+    held: list[list[Float32]],
+    following: tuple[Int32, Int32],
+) -> list[list[Float32]]:
     """An FP8 stage: multiply 64 rows at a time apart from the accumulators, and add that with its scales.
 
-    While one warpgroup adds, the other has the tensor cores.
+    While one warpgroup adds, the other has the tensor cores. `held` are this stage's scales. The last
+    product hides the wait for the `following` stage, which always comes. Its scales are returned.
     """
-    product = cute.make_rmem_tensor(((2, 2, 16), 1, 1), Float32)
-    by_weights = scales.of_weights(t, stage, member)
-    by_rows = [scales.of_row(t, stage, direct.slot_row(slot)) for slot in range(2 * len(fragments))]
+    product, (by_weights, by_rows) = cute.make_rmem_tensor(((2, 2, 16), 1, 1), Float32), held
     for turn, pair in enumerate(fragments):
         _issue(mma, product, pair, [stage], False)
         factors = [[row * weight for row in by_rows[2 * turn :]] for weight in by_weights]
+        if pair is fragments[-1]:
+            cute.arch.mbarrier_wait(ring.full(following[0]), following[1])
+            held = _load_scales(t, member, following[0], len(fragments))
         warpgroup.wait_group(0)
         if pair is fragments[-1]:
             ring.release(t, stage, True)
         for i in range(64):  # Runs of 16 come from one box of the weights.
             accumulators[64 * turn + i] += factors[i // 16 % len(factors)][i // 2 % 2] * product[i]
+    return held
 
 
 @cute.jit
@@ -158,8 +173,10 @@ def _multiply(
     used = cute.make_layout(((2, 2, rows // 8), t.blocks, 1), stride=((1, 2, 4), t.tile_m // 2, 0))
     sums = cute.make_tensor(accumulators.iterator, used)
     previous = stage
+    held = _load_scales(t, member, stage, len(fragments)) if const_expr(t.fp8) else None
     for k in cutlass.range(0, max(depth, 1), t.tile_k, unroll=1):
-        cute.arch.mbarrier_wait(ring.full(stage), phase)
+        if const_expr(not t.fp8):
+            cute.arch.mbarrier_wait(ring.full(stage), phase)
         if const_expr(t.kind == "wgrad"):
             _clear_excess(t, group, stage, depth - k)
         if const_expr(t.gather):
@@ -167,7 +184,8 @@ def _multiply(
             cute.arch.fence_view_async_shared()
         slabs = [stage * t.slabs + slab for slab in range(t.slabs)]
         if const_expr(t.fp8):
-            _add_scaled(t, mma, accumulators, fragments, member, stage)
+            following = ring.advance(stage, phase, a.stages)
+            held = _add_scaled(t, mma, accumulators, fragments, member, stage, held, following)
         elif const_expr(t.team > 1):
             _issue(mma, sums, fragments[0], slabs, k > 0)
             # The rest of the team keeps the tensor cores busy, so free the stage at the first moment.
