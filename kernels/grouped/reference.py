@@ -1,6 +1,7 @@
 """The definition of the grouped operators, in float32."""
 
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from tuner.kernels.fp8 import reference as fp8
 from tuner.kernels.grouped import signature
 from tuner.kernels.grouped.signature import Constants
 from tuner.spec.problem import Problem
+
+_BATCH_VALUES = 1 << 25
 
 
 def group_ends(offsets: Tensor | None, rows: int) -> Tensor:
@@ -152,11 +155,18 @@ def reference(kind: str, problem: Problem, args: Mapping[str, Any]) -> dict[str,
     results = {name: torch.zeros_like(args[name], dtype=torch.float32) for name in signature.results(problem)}
     x, w = operands(kind, args)
     ends = group_ends(args["offsets"], len(args["x"] if kind == "wgrad" else x))
-    for expert, rows in groups(ends):
-        if kind == "wgrad":
+    if kind == "wgrad":
+        for expert, rows in groups(ends):
             results["out"][expert] = exact_product(x[:, rows], w[0, :, rows].T)
-            continue
-        values = finish(kind, problem, args, exact_product(x[rows], w[expert].T), rows, expert)
+        return results
+    # Small groups share one pass over their products, or the host's work for each would outlast the GPU's.
+    experts, batch_rows = owners(ends, len(x)), max(1, _BATCH_VALUES // w.shape[1])
+    for _, batch in groupby(groups(ends), lambda group: group[1].start // batch_rows):
+        parts = dict(batch)
+        rows = slice(parts[min(parts)].start, parts[max(parts)].stop)
+        products = [exact_product(x[part], w[expert].T) for expert, part in parts.items()]
+        product = torch.cat(products) if len(products) > 1 else products[0]
+        values = finish(kind, problem, args, product, rows, experts[rows])
         for name in results.keys() & values.keys():
             results[name][rows] = values[name]
     if problem["dtype"] == "e4m3":
