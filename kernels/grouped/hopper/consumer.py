@@ -131,7 +131,7 @@ def _add_scaled(
     fragments: list[Any],
     member: Any,
     stage: Int32,
-    held: list[list[Float32]],
+    held: Any,
     following: tuple[Int32, Int32],
 ) -> list[list[Float32]]:
     """An FP8 stage: multiply 64 rows at a time apart from the accumulators, and add that with its scales.

@@ -1,6 +1,5 @@
 """The host side: from an operator's arguments to a call of the compiled kernel."""
 
-import threading
 from typing import Any
 
 import torch
@@ -13,20 +12,6 @@ from tuner.spec.config import Config
 from tuner.spec.device import Device
 from tuner.spec.operator import Launch
 from tuner.spec.problem import Problem
-
-
-class _Thread(threading.local):
-    has_context = False
-
-
-_thread = _Thread()
-
-
-def _bind_context(device: int) -> None:
-    """Encoding a tensor map aborts the process in a thread that has not used CUDA yet, such as autograd's."""
-    with torch.cuda.device(device):
-        torch.cuda.set_device(device)
-    _thread.has_context = True
 
 
 def _side(tensor: Tensor) -> tuple[int, int, int, int]:
@@ -63,8 +48,6 @@ def bind(t: Tiling, config: Config, problem: Problem, device: Device, compiled: 
         dprob: Tensor | None,
         *scaled: Any,
     ) -> None:
-        if not _thread.has_context:
-            _bind_context(x.get_device())
         compiled(
             x,
             w,
