@@ -1,5 +1,5 @@
 import random
-from itertools import count
+from itertools import count, product
 
 import pytest
 
@@ -34,6 +34,23 @@ def test_rounds_go_to_those_that_are_hard_to_tell_apart():
     rounds = [len(samples[one][0]) for one in range(4)]
     assert rounds[0] == rounds[1] > rounds[2] > rounds[3]
     assert len(raced([100, 100], [0])[1][0][0]) == 6
+
+
+def test_a_lead_of_two_percent_is_seen_through_a_clock_that_steps_by_more():
+    def winner(seed):
+        rng, times = random.Random(seed), [102, 100, 102, 102.5, 103]
+        speeds = (speed for _ in count() for speed in [rng.uniform(1, 1.2)] * rng.randint(5, 15))
+
+        def play(alive, rounds):
+            samples = {one: [[], [], []] for one in alive}
+            for point, _ in product(range(3), range(rounds)):
+                for one in rng.sample(list(alive), len(alive)):
+                    samples[one][point].append(times[one] * next(speeds) * rng.gauss(1, 0.002))
+            return samples
+
+        return race(play, len(times), [0], margin=0.004, warm_s=0, longest_s=0)[0]
+
+    assert sum(winner(seed) == 1 for seed in range(100)) >= 95
 
 
 def test_a_loser_that_left_before_the_clock_fell_does_not_score_better():

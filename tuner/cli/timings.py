@@ -45,7 +45,8 @@ def sweep_progress() -> Iterator[Callable[[object], None]]:
     def show(event: object) -> None:
         if isinstance(event, Plan):
             bar.update(task, total=event.buckets)
-            console.print(printable(_announcement(event.devices, event.buckets)), soft_wrap=True)
+            if event.buckets:
+                console.print(printable(_announcement(event.devices, event.buckets)), soft_wrap=True)
         elif isinstance(event, Measured):
             counts["trials"] += 1
             counts["failed"] += event.trial.time_us is None
@@ -99,7 +100,7 @@ def print_bench(rows: Sequence[Row]) -> None:
     labels = _labels([(f"{row.op} on {row.gpu}", fields_text(row.problem) or "") for row in rows])
     cells = []
     for label, row in zip(labels, rows, strict=True):
-        rates = (None if rate is None else f"{rate:.1f}" for rate in (row.tflop_per_s, row.gb_per_s))
+        rates = (f"{rate:.1f}" if rate and rate >= 0.05 else None for rate in (row.tflop_per_s, row.gb_per_s))
         figures = time_label(row.time_us), *rates, _ratio(row.time_us, row.floor_us)
         cells.append([label, row.contender, *figures, row.error or fields_text(row.config)])
     print_table(["problem", "contender", "time", "TFLOP/s", "GB/s", "over floor", "config"], cells)

@@ -11,8 +11,12 @@ import torch
 Call = Callable[[], Any]
 Name = TypeVar("Name", bound=Hashable)
 
-STEADY_S = 0.8
-"""How long a GPU takes under matrix load to settle at the clock that its power limit allows."""
+SETTLED_S, STEADY_S = 0.25, 1.2
+"""Two moments in a matrix load. By the first, an H100's clock has fallen to what its power limit allows.
+
+From 0.8 s a slower control takes it a fifth lower still. By the second that dip is over, and the clock swings
+by a few percent around its lasting value.
+"""
 _BATCH_S = 0.02
 _PROBE_US = 8000
 

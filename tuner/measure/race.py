@@ -1,21 +1,27 @@
 """The final's timing: contenders run interleaved at several points until more rounds would change nothing.
 
-A GPU's clock drifts by far more than contenders differ, so they are only ever compared round for round.
+A GPU's clock moves by far more than contenders differ, but in steps. So a time is only ever compared with
+those of the same round and point, which ran just before and after it.
 """
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from itertools import combinations
 from statistics import median
 
 Samples = list[list[float]]
 """A contender's microseconds: one list for each point, with one entry for each round."""
 Play = Callable[[Sequence[int], int], dict[int, Samples]]
-"""Runs these contenders for so many shuffled rounds."""
+"""Runs these contenders for so many shuffled rounds at each point."""
 
 _BATCH_ROUNDS, _MAX_ROUNDS = 6, 48
+# Slow rounds come in smaller batches, of this many times for each contender.
+_SLOW_ROUND_S, _FEWEST_TIMES = 0.02, 9
 _FIRST_LOOK_S = 0.1
 _HOPELESS, _HOPELESS_DEFENDER = 1.3, 2.0
+# A leader who seems ahead by this many margins gets so many times as long to show it.
+_HIGH_STAKES, _OVERTIME = 2.5, 3
 
 
 def race(
@@ -29,52 +35,68 @@ def race(
     """
     start = time.monotonic()
     samples = play(range(count), 1)
-    if time.monotonic() - start < _FIRST_LOOK_S:
+    round_s, batch = time.monotonic() - start, _BATCH_ROUNDS
+    if round_s > _SLOW_ROUND_S:
+        batch = min(batch, math.ceil(_FEWEST_TIMES / len(samples[0])))
+    if round_s < _FIRST_LOOK_S:
         _extend(samples, play(range(count), 2))
-    quickest = {one: _log_mean(map(min, times)) for one, times in samples.items()}
+    quickest = {one: _mean([math.log(min(times)) for times in samples[one]]) for one in samples}
     limits = {one: _HOPELESS_DEFENDER if one in defenders else _HOPELESS for one in samples}
     alive = [one for one in samples if math.exp(quickest[one] - min(quickest.values())) <= limits[one]]
     while time.monotonic() - start < warm_s:
         play(alive, 1)
-    end = time.monotonic() + longest_s
-    samples.update(play(alive, _BATCH_ROUNDS))
+    start = time.monotonic()
+    samples.update(play(alive, batch))
     while True:
-        rounds = {one: _rounds(samples[one]) for one in alive}
-        leads = {(one, other): _lead(rounds[one], rounds[other]) for one in alive for other in alive}
+        leads = _leads({one: samples[one] for one in alive})
         leader = max(alive, key=lambda one: sum(leads[one, other][0] for other in alive))
         close = [one for one in alive if leads[leader, one][0] <= max(margin, leads[leader, one][1])]
         winner = next((one for one in defenders if one in close), leader)
         unbeatable = all(sum(leads[one, winner]) < margin for one in close)
-        late = time.monotonic() > end or len(rounds[winner]) >= _MAX_ROUNDS
-        # One batch says too little of the noise to unseat anyone on it.
-        seasoned = len(rounds[winner]) > _BATCH_ROUNDS
-        if (unbeatable and winner in defenders[:1]) or (seasoned and (unbeatable or late)):
+        allowed_s = longest_s * (_OVERTIME if leads[leader, winner][0] > _HIGH_STAKES * margin else 1)
+        rounds = len(samples[winner][0])
+        late = time.monotonic() - start > allowed_s or rounds >= _MAX_ROUNDS
+        holds = unbeatable and winner in defenders[:1] and rounds >= _BATCH_ROUNDS
+        # So few rounds say too little of the noise to unseat anyone on them.
+        if holds or (rounds > _BATCH_ROUNDS and (unbeatable or late)):
             return winner, samples
         alive = [one for one in alive if one in close or one in defenders]
-        _extend(samples, play(alive, _BATCH_ROUNDS))
+        _extend(samples, play(alive, batch))
 
 
 def score(samples: Samples, winner: Samples) -> float:
     """The mean of the winner's medians, scaled by this contender's distance in their shared rounds."""
-    return math.exp(_log_mean(map(median, winner)) + _lead(_rounds(winner), _rounds(samples))[0])
+    return math.exp(_mean([math.log(median(times)) for times in winner]) + _lead(winner, samples)[0])
 
 
-def _rounds(samples: Samples) -> list[float]:
-    return [_log_mean(times) for times in zip(*samples, strict=True)]
+def _weights(points: int) -> list[float]:
+    """The first point, the one that was asked for, weighs as much as the rest together."""
+    return [0.5, *[0.5 / (points - 1)] * (points - 1)] if points > 1 else [1.0]
 
 
-def _log_mean(times: Iterable[float]) -> float:
-    """Over the points. The first, the one that was asked for, weighs as much as the rest together."""
-    first, *rest = map(math.log, times)
-    return (first + sum(rest) / len(rest)) / 2 if rest else first
+def _mean(values: Sequence[float]) -> float:
+    return sum(weight * value for weight, value in zip(_weights(len(values)), values, strict=True))
 
 
-def _lead(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float]:
-    """The median share by which we are ahead, and three standard errors of it."""
-    leads = [their - our for our, their in zip(ours, theirs, strict=False)]
-    lead = median(leads)
+def _leads(samples: dict[int, Samples]) -> dict[tuple[int, int], tuple[float, float]]:
+    leads = {(one, one): (0.0, 0.0) for one in samples}
+    for one, other in combinations(samples, 2):
+        lead, doubt = _lead(samples[one], samples[other])
+        leads[one, other], leads[other, one] = (lead, doubt), (-lead, doubt)
+    return leads
+
+
+def _lead(ours: Samples, theirs: Samples) -> tuple[float, float]:
+    """The share by which we are ahead, from its median at each point, and three standard errors of it."""
+    medians, deviations = [], []
+    for times in zip(ours, theirs, strict=True):
+        leads = [math.log(their / our) for our, their in zip(*times, strict=False)]
+        medians.append(middle := median(leads))
+        # Of an odd count, one is the median itself, and says nothing of the noise.
+        deviations += sorted(abs(lead - middle) for lead in leads)[len(leads) % 2 :]
     # 1.86 times the median absolute deviation, over √n, estimates the standard error of a median.
-    return lead, 3 * 1.86 * median(abs(each - lead) for each in leads) / math.sqrt(len(leads))
+    error = 1.86 * median(deviations or [0.0]) / math.sqrt(len(leads))
+    return _mean(medians), 3 * error * math.hypot(*_weights(len(medians)))
 
 
 def _extend(samples: dict[int, Samples], more: dict[int, Samples]) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from tuner.measure import child, race
-from tuner.measure.clock import STEADY_S, Call
+from tuner.measure.clock import SETTLED_S, STEADY_S, Call
 from tuner.measure.failures import Blame, BuildError
 from tuner.measure.protocol import Point, Subject, Timings
 from tuner.measure.rig import Rig, rig_for
@@ -51,7 +51,7 @@ def trial(subject: Subject, config: Config, best_us: float | None) -> float:
     rig, point = rig_for(subject.where), subject.timed_points[0]
     verifier = rig.verifier(subject.op, point)
     candidate = _Candidate(subject, config, 0, best_us)
-    call = candidate.verified(verifier, point)
+    call = candidate.checked(verifier, point)
 
     def measure() -> float:
         candidate.enter("timing", point)
@@ -77,19 +77,17 @@ def final(subject: Subject, configs: Sequence[Config], defenders: Sequence[int],
         for timed in zip(verifiers, calls[candidate.index], points, strict=True):
             candidate.repeat(*timed)
 
-    def restore() -> None:
-        for verifier in verifiers:
-            verifier.restore()
-
     def play(alive: Sequence[int], rounds: int) -> dict[int, race.Samples]:
         child.enter("finals", subject.timeout * len(alive))
-        named = {(one, at): call for one in alive for at, call in enumerate(calls[one])}
-        samples = rig.clock.rounds(named, rounds, restore)
-        return {one: [samples[one, at] for at in range(len(points))] for one in alive}
+        samples = [
+            rig.clock.rounds({one: calls[one][at] for one in alive}, rounds, verifier.restore)
+            for at, verifier in enumerate(verifiers)
+        ]
+        return {one: [times[one] for times in samples] for one in alive}
 
     work = verifiers[0].case.work
-    margin, warm_s = 0.03 if rig.device.is_cpu else 0.004, _warm_s(rig, work)
-    longest_s = _HOT_FINAL_S if warm_s else _FINAL_S
+    margin = 0.03 if rig.device.is_cpu else 0.004
+    warm_s, longest_s = (SETTLED_S, _HOT_FINAL_S) if _is_hot(rig, work) else (0.0, _FINAL_S)
     winner, samples = _undisturbed(
         rig, lambda: race.race(play, len(configs), defenders, margin, warm_s, longest_s)
     )
@@ -113,7 +111,7 @@ def compare(subject: Subject, configs: Sequence[Config | None], rounds: int) -> 
 
     def measure() -> dict[int, list[float]]:
         child.enter("timing", subject.timeout * len(calls) * rounds)
-        rig.clock.warm(calls, _warm_s(rig, verifier.case.work), verifier.restore)
+        rig.clock.warm(calls, STEADY_S if _is_hot(rig, verifier.case.work) else 0.0, verifier.restore)
         return rig.clock.rounds(calls, rounds, verifier.restore)
 
     return Timings([[times] for times in _undisturbed(rig, measure).values()], verifier.case.work)
@@ -140,12 +138,18 @@ class _Candidate:
     def enter(self, stage: str, point: Point) -> None:
         child.enter(stage, self._timeout, Blame(self.index, point[0]))
 
-    def verified(self, verifier: Verifier, point: Point) -> Call:
+    def checked(self, verifier: Verifier, point: Point) -> Call:
         """The call as it is timed, once that very form has given the right result."""
         self.enter("verifying", point)
         verifier.restore()
         call = self._rig.clock.capture(verifier.case.call(self._launch))
-        verifier.check(call, returns=self._returns)
+        verifier.check_results(call, returns=self._returns)
+        return call
+
+    def verified(self, verifier: Verifier, point: Point) -> Call:
+        """`checked`, and known to have touched nothing else, as it must be before another candidate runs."""
+        call = self.checked(verifier, point)
+        verifier.check_untouched()
         return call
 
     def check_edges(self) -> None:
@@ -157,7 +161,8 @@ class _Candidate:
     def repeat(self, verifier: Verifier, call: Call, point: Point) -> None:
         for _ in range(_REPEATS // 8):
             self.enter("proving", point)
-            verifier.check(call, repeats=8)
+            verifier.check_results(call, repeats=8)
+        verifier.check_untouched()
 
 
 def _undisturbed(rig: Rig, measure: Callable[[], T], within_s: float = 0.0) -> T:
@@ -170,6 +175,5 @@ def _undisturbed(rig: Rig, measure: Callable[[], T], within_s: float = 0.0) -> T
     raise rig.busy_error()
 
 
-def _warm_s(rig: Rig, work: Work | None) -> float:
-    hot = work is None or work.flops > _HOT_INTENSITY * work.bytes
-    return STEADY_S if hot and not rig.device.is_cpu else 0.0
+def _is_hot(rig: Rig, work: Work | None) -> bool:
+    return not rig.device.is_cpu and (work is None or work.flops > _HOT_INTENSITY * work.bytes)

@@ -54,13 +54,17 @@ class Verifier:
         in the reference's order, or a dict. With `returns`, as for a peer that allocates its own outputs,
         only what the call returns is judged.
         """
+        self.check_results(call, returns=returns, repeats=repeats)
+        self.check_untouched()
+
+    def check_results(self, call: Callable[[], Any], *, returns: bool = False, repeats: int = 1) -> None:
+        """`check`, for a caller who has more runs to make and calls `check_untouched` after the last."""
         try:
             for _ in range(repeats):
                 self._check_once(call, returns)
         except WrongResultError:
             self.check_untouched()
             raise
-        self.check_untouched()
 
     def check_untouched(self) -> None:
         """Raise `TrespassError` if any call so far changed an input, a guard band or a gap in an output."""
