@@ -37,7 +37,7 @@ def ceilings(clock: Clock) -> Device:
     """The two rates of the floor, at steady power."""
     a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
     source, target = (torch.randn(1 << 28, device="cuda") for _ in range(2))
-    multiply = median(clock.time({0: lambda: a @ a.T}, warm_s=1.0)[0])
+    multiply = median(clock.time({0: lambda: a @ a.T})[0])
     copy = median(clock.time({0: lambda: torch.neg(source, out=target)}, warm_s=0.1)[0])
     return Device("", "", 0, bandwidth=2e6 * source.nbytes / copy, flops=2e6 * 8192**3 / multiply)
 
