@@ -4,21 +4,21 @@ import math
 from dataclasses import dataclass
 
 from tuner.kernels.rows import space
-from tuner.kernels.rows.gpu.tiling import Tiling, ceil_div
+from tuner.kernels.rows.gpu.tiling import SIGNALLING_BLOCKS, Tiling, ceil_div
 from tuner.kernels.rows.variants import ITEMSIZE, Variant
 from tuner.spec.config import Config
 from tuner.spec.device import H100, Device
 from tuner.spec.problem import Problem
 
 _LAUNCH_US = 4.9
-_ISSUE_US = 7.8e-5
+_ISSUE_US = 3.6e-5
 """For an SM to issue one instruction of one warp."""
-_BLOCK_US = 0.0019
-"""For an SM to start one block."""
-_L1_BYTE_US, _L2_BYTE_US = 6.1e-6, 7.5e-6
+_BLOCK_US = 6.2e-4
+"""For the whole GPU to start one block, or to take one block's signal to the next kernel."""
+_L1_BYTE_US, _L2_BYTE_US = 2.2e-6, 4.3e-6
 _L1_BYTES = 150e3
-_SHARPNESS = 2.6
-"""Limits combine as this norm: the largest rules, and near ones add to it."""
+_SHARPNESS = 1.4
+"""Limits combine as this norm: the largest rules, and near ones add to it. So each is set low."""
 _CPU_BANDWIDTH = 1e10
 
 
@@ -61,16 +61,17 @@ class _Thread:
     def registers(self) -> float:
         tiling = self.tiling
         held = self.row_words if self.packed else max(self.row_words, tiling.vec)
-        fixed = 22 if tiling.alignment == "aligned" else 27.1
-        return fixed + tiling.val_m * (1.3 + tiling.val_n * held) + 1.5 * self.ahead * self.weight_words
+        edges = sum(map(tiling.at_edge, range(tiling.val_n))) * (tiling.alignment != "aligned")
+        weights = min(tiling.val_n, self.ahead + 1) * self.weight_words
+        per_row = 4 + 1.05 * tiling.val_n * held + 0.2 * edges * tiling.vec
+        return 12.8 + tiling.val_m * per_row + 0.88 * weights
 
     def life_us(self, instructions: float) -> float:
-        """From its first values' arrival to its end: arithmetic, later loads, and meeting the others."""
-        tiling = self.tiling
-        weight_waits = (tiling.val_n - self.ahead) / self.ahead if self.weight_words else 0
-        waits = tiling.chunks * (2 * (tiling.chunks > 1) + weight_waits)
-        meeting = 0.027 * tiling.thr_n / 32 + 0.088 * (tiling.cluster.bit_length() - 1)
-        return 0.0025 * instructions + 0.031 * waits + meeting + 0.32 * (tiling.cluster == 16)
+        """Its block's time on an SM: reading its rows, arithmetic, and meeting the others."""
+        tiling, warps = self.tiling, self.tiling.threads / 32
+        read = 4 * self.row_words * tiling.val_m * tiling.val_n * tiling.chunks * tiling.threads
+        cluster = 0.19 * math.log2(tiling.cluster) + 0.7 * (tiling.cluster == 16)
+        return 6.2e-6 * read + (0.0016 + 2.6e-5 * warps) * instructions + 3e-4 * tiling.thr_n + cluster
 
     def weights_us(self) -> float:
         """Its share of the SM's time for reading weights."""
@@ -99,19 +100,20 @@ def reduction_us(variant: Variant, config: Config, problem: Problem, device: Dev
     life = thread.life_us(instructions)
     spills = max(1.0, registers * tiling.threads / 65536) ** 3
     resident = max(1, min(32, 2048 // tiling.threads, 8192 // (tiling.threads * math.ceil(registers / 8))))
-    turns = ceil_div(tiling.blocks(rows), device.sm_count)  # blocks that the busiest SM runs
+    blocks = tiling.blocks(rows)
+    turns = ceil_div(blocks, device.sm_count)  # blocks that the busiest SM runs
+    waves = 0.26 * turns / resident + 0.74 * ceil_div(turns, resident)  # a part of a wave is nearly a whole
     gapped = tiling.vec * ITEMSIZE[problem.get("weight_dtype", "bf16")] > 16
     limits = (
-        _memory_us(read * min(2, tiling.chunks) + written, device),
+        0.74 * _memory_us(read * min(2, tiling.chunks) + written, device),
         turns * tiling.threads / 32 * instructions * spills * _ISSUE_US,
-        turns * tiling.threads * thread.weights_us() * (1.3 if gapped else 1),
-        max(0, turns / resident - 1) * (0.12 + life),
-        turns * _BLOCK_US * (1 + tiling.cluster / 4 * (tiling.cluster > 1)),
+        turns * tiling.threads * thread.weights_us() * (2 if gapped else 1),
+        (waves - 0.3) * life,
     )
     # Short runs of an unaligned row end in the middle of sectors.
-    waste = 0.0031 * (tiling.vec * size < 16) + 8 * (tiling.peel > 1) / (tiling.thr_n * tiling.vec * size)
-    busy = sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
-    return _LAUNCH_US + 0.81 * life + busy * (1 + waste)
+    waste = 0.02 * (tiling.vec * size < 16) + 12 * (tiling.peel > 1) / (tiling.thr_n * tiling.vec * size)
+    busy = sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS) * (1 + waste)
+    return _LAUNCH_US + 0.6 * life + max(busy, (blocks + min(blocks, SIGNALLING_BLOCKS)) * _BLOCK_US)
 
 
 def pointwise_us(config: Config, problem: Problem, device: Device) -> float:

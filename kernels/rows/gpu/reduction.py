@@ -13,13 +13,11 @@ from cutlass.cute import TensorSSA
 from tuner.kernels.rows.gpu import vectors
 from tuner.kernels.rows.gpu.exchange import Exchange, across
 from tuner.kernels.rows.gpu.statistics import STATISTICS, Operation, Scaler, Summary
-from tuner.kernels.rows.gpu.tiling import Tiling
+from tuner.kernels.rows.gpu.tiling import SIGNALLING_BLOCKS, Tiling
 from tuner.kernels.rows.gpu.vectors import TYPES, Reader, Words, choose, loop, when
 
 Held = Callable[[int], list[TensorSSA]]
 """From one of a thread's rows to its vectors, as float32."""
-_WAVE_THREADS = 2**18
-"""About as many threads as a large GPU holds at once."""
 
 
 @dataclass(frozen=True)
@@ -238,13 +236,11 @@ class Thread:
             vectors.store_inside(address, words, size, tiling.vec, self.col + step, tiling.cols, live, branch)
 
 
-def _follow_previous_kernel(early: cutlass.Boolean, threads: int) -> None:
+def _follow_previous_kernel(early: cutlass.Boolean) -> None:
     """Under programmatic dependent launch this grid may start before the one ahead has finished."""
     cute.arch.griddepcontrol_wait()
-    # The GPU takes these signals one at a time, more slowly than small blocks finish. A block's exit counts
-    # as its signal, so only the last wave sends any.
-    last_wave = cute.arch.grid_dim()[0] - cute.arch.block_idx()[0] <= _WAVE_THREADS // threads
-    when(early & last_wave, cute.arch.griddepcontrol_launch_dependents)
+    among_last = cute.arch.grid_dim()[0] - cute.arch.block_idx()[0] <= SIGNALLING_BLOCKS
+    when(early & among_last, cute.arch.griddepcontrol_launch_dependents)
 
 
 def _gain(scale_at: Int64, scale: Float32) -> Float32:
@@ -263,7 +259,7 @@ def build(**params: Any) -> tuple[Any, tuple[Any, ...]]:
     def work(addresses: Any, scale_at: Int64, scale: Float32, eps: Float32, pdl: Any, geometry: Any) -> None:
         thread = Thread(program, addresses, geometry)
         if has_pdl:
-            _follow_previous_kernel(pdl, tiling.threads)
+            _follow_previous_kernel(pdl)
         thread.run(eps, scale_at, scale)
 
     @cute.kernel

@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+SIGNALLING_BLOCKS = 1024
+"""How many of a grid's last blocks tell the next kernel that it may start. For the others, their exit does.
+
+The GPU takes these signals one at a time, more slowly than small blocks finish.
+"""
+
 
 def ceil_div(size: Any, step: int) -> Any:
     return (size + (step - 1)) // step
