@@ -34,6 +34,8 @@ print(f"{op}: first call {{first * 1e3:.1f}} ms, after {{imports:.2f}} s to impo
 
 
 def main() -> None:
+    for name in ("TUNER_URL", "TUNER_REVISION"):
+        os.environ.pop(name, None)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TUNER_CACHE_DIR=folder, TUNER_DB=f"{folder}/none.db")
         for op, (shape, args) in CALLS.items():

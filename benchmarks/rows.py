@@ -11,9 +11,11 @@ import argparse
 import json
 import multiprocessing
 import os
+import random
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -31,9 +33,11 @@ from tuner.spec import registry
 
 NAMES = ("rmsnorm", "fused_add_rmsnorm", "rmsnorm_quant", "layernorm", "softmax")
 TABLE = [(16, 4096), (1024, 4096), (16384, 4096), (16384, 2880), (262144, 128), (4096, 32768), (8192, 5001)]
+STUDIED = [(48, 7168), (2000, 3584)]
+"""Shapes beyond the table at which the kernels were profiled."""
 HELD_OUT = [
-    (48, 7168),
-    (2000, 3584),
+    (24, 5376),
+    (1700, 4608),
     (12000, 5120),
     (30000, 1536),
     (200000, 256),
@@ -115,11 +119,11 @@ def time_case(clock, op, problem, case, calls):
                 raise
             print(f"{name} is timed although its {op.name} is off at {problem['cols']} columns: {error}")
     source = torch.empty(int(case.work.bytes) // 32 * 8, dtype=torch.bfloat16, device="cuda").normal_()
-    # Two graphs of one short call can differ by 3%, so short calls are captured several times.
-    graphs = range(1 if case.args["x"].nbytes >= LARGE_BYTES else 8)
+    # Each graph has its own memory, and two of one call can differ by 3%: capture several, in no fixed order.
+    graphs = range(3 if case.args["x"].nbytes >= LARGE_BYTES else 12)
     calls = {**calls, "pass": source.neg}
-    copies = {(name, graph): call for graph in graphs for name, call in calls.items()}
-    times = clock.time(copies, rounds=20, warm_s=0.02, before=verifier.restore)
+    order = random.Random(0).sample(list(product(calls, graphs)), len(calls) * len(graphs))
+    times = clock.time({key: calls[key[0]] for key in order}, rounds=8, warm_s=0.02, before=verifier.restore)
     medians = {name: median(time for graph in graphs for time in times[name, graph]) for name in calls}
     return {"op": op.name, "rows": problem["rows"], "cols": problem["cols"], **medians}
 
@@ -165,7 +169,7 @@ def main():
     parser.add_argument("--trials", type=int, help="the most trials for each bucket")
     parser.add_argument("--json", type=Path, help="write every figure here")
     options = parser.parse_args()
-    shapes = TABLE + HELD_OUT
+    shapes = TABLE + STUDIED + HELD_OUT
     if not options.no_sweep:
         with tempfile.TemporaryDirectory() as folder:
             workload = Path(folder, "workload.json")
@@ -184,7 +188,7 @@ def main():
         print(f"{row['op']:20}{row['rows']:8}{row['cols']:8}" + "".join(cells))
     if options.json:
         options.json.write_text(json.dumps(rows))
-    for title, chosen in (("the table", TABLE), ("held out", HELD_OUT), ("all", shapes)):
+    for title, chosen in (("the table", TABLE), ("studied", STUDIED), ("held out", HELD_OUT)):
         summarise(title, [row for row in rows if (row["rows"], row["cols"]) in chosen])
     print("host microseconds:", ", ".join(f"{name} {cost:.1f}" for name, cost in host_costs().items()))
 
