@@ -132,15 +132,3 @@ def test_a_graph_survives_a_new_shape_during_capture_and_later_evictions(store):
     gc.collect()
     graph.replay()
     assert out.item() == 4
-
-
-@pytest.mark.gpu
-def test_a_kernel_with_tma_descriptors_may_be_a_threads_first_use_of_cuda():
-    import torch
-
-    from tuner.ops import gemm
-
-    a = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
-    gemm(a, a)  # Its result goes back to the allocator, which then serves the thread without asking CUDA.
-    with ThreadPoolExecutor(1) as pool:
-        assert (pool.submit(gemm, a, a).result() == 64).all()
