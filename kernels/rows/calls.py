@@ -14,13 +14,12 @@ from torch import Tensor
 
 from tuner.kernels.rows import checks, geometry
 from tuner.kernels.rows.operators import ELEMENTWISE, ROPE, Reduction
-from tuner.runtime.dispatch import Dispatcher
+from tuner.runtime.dispatch import MAX_SIGNATURES, Dispatcher
 from tuner.runtime.torch_ops import refuse_gradients
 from tuner.spec.dtypes import dtype_name
 from tuner.spec.errors import InputError
 from tuner.spec.operator import Launch, Operator
 
-_MAX_SIGNATURES = 16384
 _grad_enabled = torch.is_grad_enabled
 _mark_changed = torch.autograd.graph.increment_version
 
@@ -61,7 +60,7 @@ class _Signatures(dict[Hashable, tuple[Launch, Any]]):
         self._dispatcher = Dispatcher(op)
 
     def keep(self, signature: Hashable, launch: Launch, allocate: Any) -> tuple[Launch, Any]:
-        if len(self) >= _MAX_SIGNATURES:
+        if len(self) >= MAX_SIGNATURES:
             self.clear()
         self[signature] = launch, allocate
         return launch, allocate

@@ -7,7 +7,7 @@ from tuner.kernels.rows import space
 from tuner.kernels.rows.gpu.tiling import SIGNALLING_BLOCKS, Tiling, ceil_div
 from tuner.kernels.rows.variants import ITEMSIZE, Variant
 from tuner.spec.config import Config
-from tuner.spec.device import H100, Device
+from tuner.spec.device import Device
 from tuner.spec.problem import Problem
 
 _LAUNCH_US = 4.9
@@ -19,17 +19,11 @@ _L1_BYTE_US, _L2_BYTE_US = 2.2e-6, 4.3e-6
 _L1_BYTES = 150e3
 _SHARPNESS = 1.4
 """Limits combine as this norm: the largest rules, and near ones add to it. So each is set low."""
-_CPU_BANDWIDTH = 1e10
-
-
-def _memory_us(size: float, device: Device) -> float:
-    guess = _CPU_BANDWIDTH if device.is_cpu else H100.bandwidth * device.sm_count / H100.sm_count
-    return 1e6 * size / (device.bandwidth or guess)
 
 
 def _portable_us(size: float, device: Device) -> float:
     """Several launches and passes. All portable configs tie, and so rank in the order listed."""
-    return 5 * _LAUNCH_US + 8 * _memory_us(size, device)
+    return 5 * _LAUNCH_US + 8 * device.memory_us(size)
 
 
 @dataclass(frozen=True)
@@ -105,7 +99,7 @@ def reduction_us(variant: Variant, config: Config, problem: Problem, device: Dev
     waves = 0.26 * turns / resident + 0.74 * ceil_div(turns, resident)  # a part of a wave is nearly a whole
     gapped = tiling.vec * ITEMSIZE[problem.get("weight_dtype", "bf16")] > 16
     limits = (
-        0.74 * _memory_us(read * min(2, tiling.chunks) + written, device),
+        0.74 * device.memory_us(read * min(2, tiling.chunks) + written),
         turns * tiling.threads / 32 * instructions * spills * _ISSUE_US,
         turns * tiling.threads * thread.weights_us() * (2 if gapped else 1),
         (waves - 0.3) * life,
@@ -124,4 +118,4 @@ def pointwise_us(config: Config, problem: Problem, device: Device) -> float:
         return _portable_us(moved, device)
     share = config["vec"] * config["val_n"] * size / 16
     waste = max(0.2 * (1 - share), 0.005 * share)
-    return _LAUNCH_US + 0.3 * config["val_n"] + _memory_us(moved, device) * (1 + waste)
+    return _LAUNCH_US + 0.3 * config["val_n"] + device.memory_us(moved) * (1 + waste)

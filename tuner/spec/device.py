@@ -33,6 +33,11 @@ class Device:
     def is_cpu(self) -> bool:
         return self.arch == "cpu"
 
+    def memory_us(self, size: float) -> float:
+        """For cost models: the time to move this many bytes, at a guessed rate where none is known."""
+        guess = 1e10 if self.is_cpu else H100.bandwidth * self.sm_count / H100.sm_count
+        return 1e6 * size / (self.bandwidth or guess)
+
     def floor_us(self, work: Work) -> float | None:
         """The time that no implementation beats by much, where this device's two rates are known."""
         if not (self.bandwidth and self.flops):
