@@ -19,6 +19,7 @@ by a few percent around its lasting value.
 """
 _BATCH_S = 0.02
 _PROBE_US = 8000
+_BALLAST_ROW = 2048
 
 
 def synchronize(device: torch.device) -> None:
@@ -52,7 +53,8 @@ class Clock:
             self._stream = torch.cuda.Stream(self.device)
             # Reading this evicts the L2 and, unlike writing, leaves no dirty lines for the timed call to
             # flush. It also outlasts the host's work for a sample, so the host stays ahead of the GPU.
-            self._ballast = torch.ones(max(3 * card.L2_cache_size, 128 << 20) // 4, device=self.device)
+            rows = max(3 * card.L2_cache_size, 128 << 20) // (4 * _BALLAST_ROW)
+            self._ballast = torch.ones(rows, _BALLAST_ROW, device=self.device)
 
     def time(
         self,
@@ -119,11 +121,11 @@ class Clock:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in captured]
         stream = torch.cuda.current_stream()
         for _ in range(3):  # A head start for the host.
-            self._ballast.sum()
+            self._evict()
         for call, (start, end) in zip(captured, events, strict=True):
             if before:
                 before()
-            self._ballast.sum()
+            self._evict()
             start.record(stream)
             call()
             end.record(stream)
@@ -139,12 +141,20 @@ class Clock:
         """
         if self.device.type == "cpu":
             return False
-        link_us = min(self.samples([self._ballast.sum] * 5))
+        link_us = min(self.samples([self._evict] * 5))
         if self._probe is None:
             links = max(4, int(_PROBE_US / link_us))
-            self._probe = self.capture(lambda: [self._ballast.sum() for _ in range(links)]), links
+            self._probe = self.capture(lambda: [self._evict() for _ in range(links)]), links
         chain, links = self._probe
         return all(self.samples([chain])[0] > 1.35 * links * link_us for _ in range(3))
+
+    def _evict(self) -> None:
+        """Read the ballast, in more blocks than the GPU holds at once.
+
+        Such a kernel changes the order in which later blocks are dealt to the SMs, which is worth a tenth of
+        a short call's time. After a single wave, all samples would share one lucky or unlucky order.
+        """
+        self._ballast.sum(1)
 
 
 def _wall_us(call: Call, before: Call | None) -> float:

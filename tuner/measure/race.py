@@ -20,8 +20,8 @@ _BATCH_ROUNDS, _MAX_ROUNDS = 6, 48
 _SLOW_ROUND_S, _FEWEST_TIMES = 0.02, 9
 _FIRST_LOOK_S = 0.1
 _HOPELESS, _HOPELESS_DEFENDER = 1.3, 2.0
-# A leader who seems ahead by this many margins gets so many times as long to show it.
-_HIGH_STAKES, _OVERTIME = 2.5, 3
+# While a rival may well be ahead of the winner by this many margins, the race lasts so many times as long.
+_HIGH_STAKES, _OVERTIME = 4, 3
 
 
 def race(
@@ -53,9 +53,9 @@ def race(
         close = [one for one in alive if leads[leader, one][0] <= max(margin, leads[leader, one][1])]
         winner = next((one for one in defenders if one in close), leader)
         unbeatable = all(sum(leads[one, winner]) < margin for one in close)
-        allowed_s = longest_s * (_OVERTIME if leads[leader, winner][0] > _HIGH_STAKES * margin else 1)
-        rounds = len(samples[winner][0])
-        late = time.monotonic() - start > allowed_s or rounds >= _MAX_ROUNDS
+        stakes = max(leads[one, winner][0] + leads[one, winner][1] / 2 for one in close)
+        stretch, rounds = _OVERTIME if stakes > _HIGH_STAKES * margin else 1, len(samples[winner][0])
+        late = time.monotonic() - start > stretch * longest_s or rounds >= stretch * _MAX_ROUNDS
         holds = unbeatable and winner in defenders[:1] and rounds >= _BATCH_ROUNDS
         # So few rounds say too little of the noise to unseat anyone on them.
         if holds or (rounds > _BATCH_ROUNDS and (unbeatable or late)):

@@ -26,6 +26,8 @@ _TRIAL_US, _TRIAL_RUNS = 8000, 15
 _HOT_INTENSITY = 150
 # At that limit its clock swings, and it takes more rounds to see through that.
 _FINAL_S, _HOT_FINAL_S = 0.3, 1.2
+# Short calls vary the most, and their rounds cost the least.
+_COMPARE_S, _MOST_ROUNDS = 0.4, 1000
 
 
 def devices() -> dict[str, tuple[Device, bool]]:
@@ -104,15 +106,16 @@ def has_baseline(subject: Subject) -> bool:
 
 
 def compare(subject: Subject, configs: Sequence[Config | None], rounds: int) -> Timings:
-    """Verify the configs and time them side by side. None stands for the operator's baseline."""
+    """Verify the configs and time them side by side for at least `rounds`. None stands for the baseline."""
     rig, point = rig_for(subject.where), subject.timed_points[0]
     verifier = rig.verifier(subject.op, point)
     calls = {i: _Candidate(subject, config, i).verified(verifier, point) for i, config in enumerate(configs)}
 
     def measure() -> dict[int, list[float]]:
         child.enter("timing", subject.timeout * len(calls) * rounds)
-        rig.clock.warm(calls, STEADY_S if _is_hot(rig, verifier.case.work) else 0.0, verifier.restore)
-        return rig.clock.rounds(calls, rounds, verifier.restore)
+        warm_s = STEADY_S if _is_hot(rig, verifier.case.work) else 0.0
+        affordable = int(_COMPARE_S / rig.clock.warm(calls, warm_s, verifier.restore))
+        return rig.clock.rounds(calls, max(rounds, min(affordable, _MOST_ROUNDS)), verifier.restore)
 
     return Timings([[times] for times in _undisturbed(rig, measure).values()], verifier.case.work)
 

@@ -63,10 +63,13 @@ def tune(jobs: Sequence[Job], lanes: Sequence[Lane], options: Options, pool: Com
 
 
 def compile_ahead(jobs: Sequence[Job], options: Options, pool: CompilePool) -> None:
-    """Compile what these jobs begin with, until a measuring worker can start."""
+    """Compile what these jobs begin with, until a measuring worker can start.
+
+    Most of the pool stays idle, or it would slow that start by more than it gains.
+    """
     server, queue = forkserver.server(), deque(jobs[:_MOST_OPEN])
-    while not server.ready and (queue or any(worker.busy for worker in pool.workers)):
-        if queue:
+    while not server.ready and ((busy := sum(worker.busy for worker in pool.workers)) or queue):
+        if queue and busy <= len(pool.workers) // 4:
             with suppress(InputError):
                 Tuning(queue.popleft(), options, pool)
         else:
