@@ -3,7 +3,7 @@
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, cute, range_constexpr, select_
+from cutlass import Constexpr, Float32, Int32, cute, select_
 
 from tuner.kernels.grouped.hopper import buffer, ptx
 from tuner.kernels.grouped.hopper.activation import gates_and_ups, gradients, preact_vectors
@@ -13,20 +13,9 @@ from tuner.kernels.grouped.hopper.ring import Tile
 from tuner.kernels.grouped.hopper.tiling import Tiling
 
 
-@cute.jit
-def prefetch(t: Constexpr[Tiling], a: Arguments, part: Tile) -> None:
-    """Bring the tile's pre-activation into L2 during the main loop: no register is free to hold it."""
-    for row in cutlass.range(buffer.thread(), part.rows, 128, unroll=1):
-        for offset in range_constexpr(0, 8 * 4 * t.strips, 32):
-            column = min(part.first_column + offset, a.columns - 8)
-            for half in range_constexpr(2):
-                place = preact_vectors(t, a, column)[half]
-                ptx.prefetch(buffer.address(a.preact, part.first_row + row, place))
-
-
 def load_preact(t: Tiling, a: Arguments, part: Tile, row: Int32, column: Int32) -> list[Int32]:
-    """Eight words from a valid address, even for a thread beyond the tile."""
-    row = part.first_row + cutlass.min(row, part.rows - 1)
+    """Eight words from a valid address, even for a thread beyond the tile, or a tile with no rows."""
+    row = cutlass.min(part.first_row + cutlass.min(row, part.rows - 1), a.rows - 1)
     places = preact_vectors(t, a, cutlass.min(column, a.columns - 8))
     return [word for place in places for word in ptx.load("global", buffer.address(a.preact, row, place), 4)]
 
@@ -77,14 +66,28 @@ def _write_vector(
         store_dprob(t, a, part, product, share, 4 * t.strips)
 
 
+def fetch(t: Tiling, a: Arguments, part: Tile, first: Any) -> list[Int32]:
+    """This thread's pre-activation for the pass over the buffer that starts at a row of the tile.
+
+    Loading it one pass ahead is enough: a prefetch into L2, early or late, only slows the kernel.
+    """
+    row, offset = buffer.vector_place(t)
+    return load_preact(t, a, part, first + row, part.first_column + offset)
+
+
 @cute.jit
 def write_rows(
-    t: Constexpr[Tiling], a: Arguments, part: Tile, group: Int32, first: Constexpr[int], end: Constexpr[int]
-) -> None:
-    row, offset = buffer.vector_place(t)
-    column = part.first_column + offset
-    words = load_preact(t, a, part, first + row, column)
+    t: Constexpr[Tiling],
+    a: Arguments,
+    part: Tile,
+    group: Int32,
+    first: Constexpr[int],
+    end: Constexpr[int],
+    fetched: Any,
+) -> Any:
+    """`fetched` is the `fetch` from `first`. Returns that from `end`."""
     for start in cutlass.range(first, min(end, part.rows), t.pass_rows, unroll=1):
-        following = load_preact(t, a, part, start + t.pass_rows + row, column)
-        _write_vector(t, a, part, group, first, start + row, words)
-        words = following
+        following = fetch(t, a, part, start + t.pass_rows)
+        _write_vector(t, a, part, group, first, start + buffer.vector_place(t)[0], fetched)
+        fetched = following
+    return fetched

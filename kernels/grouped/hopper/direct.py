@@ -31,8 +31,6 @@ def _column(part: Tile, strip: int) -> Int32:
 
 def load_side(t: Tiling, a: Arguments, part: Tile) -> TileSide:
     """No register is free to hold the bias through the main loop."""
-    if t.kind == "dglu":
-        dglu.prefetch(t, a, part)
     rows = [cutlass.min(part.first_row + slot_row(slot), a.rows - 1) for slot in range(t.tile_m // 32)]
     alpha = epilogue.read(t, a.alpha, part.expert, 0) if t.alpha else None
     return TileSide(alpha, None, [epilogue.read(t, a.prob, row, 0) if t.prob else None for row in rows])

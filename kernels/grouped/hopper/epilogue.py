@@ -50,8 +50,6 @@ def read(t: Constexpr[Tiling], side: Side, row: Int32, column: Any) -> Float32:
 
 
 def load_side(t: Tiling, a: Arguments, part: Tile) -> TileSide:
-    if t.kind == "dglu":
-        dglu.prefetch(t, a, part)
     alpha = read(t, a.alpha, part.expert, 0) if t.alpha else None
     bias, prob = [], []
     for strip in range(t.strips if t.bias else 0):
@@ -123,6 +121,7 @@ def _stage_rows(
 def _store_through_buffer(
     t: Constexpr[Tiling], a: Arguments, accumulators: cute.Tensor, part: Tile, side: TileSide, group: Int32
 ) -> None:
+    fetched = dglu.fetch(t, a, part, 0) if const_expr(t.kind == "dglu") else None
     if const_expr(t.prob and t.kind == "dglu"):
         # Here the scales are read on the way out, so a slow warp may still need the previous tile's.
         cute.arch.barrier(barrier_id=BUFFER_BARRIERS + group, number_of_threads=128)
@@ -131,7 +130,6 @@ def _store_through_buffer(
         ptx.store("shared", buffer.row_scale(t, group, row), [side.prob[turn]], t.tile_m - row)
     # Rows past the tile's end are skipped in runs this long: shorter ones would leave the pipelines idle.
     run = max(32, 64 // t.strips)
-    write_rows = dglu.write_rows if const_expr(t.kind == "dglu") else buffer.write_rows
     for first in range_constexpr(0, t.tile_m, t.buffer_rows):
         end = min(first + t.buffer_rows, t.tile_m)
         if first < part.rows:
@@ -141,7 +139,10 @@ def _store_through_buffer(
                 if start < part.rows:
                     _stage_rows(t, a, accumulators, side, group, start, min(start + run, end))
             cute.arch.barrier(barrier_id=BUFFER_BARRIERS + group, number_of_threads=128)
-            write_rows(t, a, part, group, first, end)
+            if const_expr(t.kind == "dglu"):
+                fetched = dglu.write_rows(t, a, part, group, first, end, fetched)
+            else:
+                buffer.write_rows(t, a, part, group, first, end)
 
 
 def _store_partial(t: Tiling, a: Arguments, accumulators: cute.Tensor, part: Tile) -> None:

@@ -112,7 +112,3 @@ def unpack(dtype: str, word: Int32) -> tuple[Float32, Float32]:
         write_only_types=[Float32, Float32],
         read_only_args=[word],
     )
-
-
-def prefetch(address: Int64) -> None:
-    inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address])
