@@ -5,14 +5,13 @@
 PyTorch's grouped product takes a scale for each row, and its dense product is given one for each matrix.
 """
 
-import argparse
 from statistics import geometric_mean, median
 
 import torch
 from torch.nn.functional import silu
 
 from benchmarks.shapes import LAYERS, OTHER_LAYERS
-from benchmarks.tuned import prepare
+from benchmarks.tuned import parser_for, prepare
 from tuner.kernels.grouped.inputs import make_case
 from tuner.kernels.grouped.operators import GROUPED_GEMM_GLU as GLU
 from tuner.kernels.grouped.operators import GROUPED_GEMM_QUANT as QUANT
@@ -72,12 +71,7 @@ def measure_large(clock, tensors):
 
 
 def main(where):
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--held-out", action="store_true", help="two other models")
-    parser.add_argument("--no-sweep", action="store_true", help="use the heuristic where there is no winner")
-    args = parser.parse_args()
+    args = parser_for(__doc__).parse_args()
     shapes = [shape for shape in (OTHER_LAYERS if args.held_out else LAYERS) if shape.tokens > 1]
     problems = [
         (GLU.name, {**shape.fields, "dtype": dtype}) for dtype in ("e4m3", "bf16") for shape in shapes

@@ -7,7 +7,6 @@ times them in turns: eager by the wall clock, in CUDA graphs with a cold L2, and
 come the tokens per second of a few full-width Qwen3-30B-A3B layers under `generate`.
 """
 
-import argparse
 import json
 import math
 import time
@@ -21,7 +20,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from benchmarks.shapes import LAYERS, OTHER_LAYERS
-from benchmarks.tuned import prepare
+from benchmarks.tuned import parser_for, prepare
 from tuner.integrations.transformers import register
 from tuner.kernels.moe.shapes import Layer
 from tuner.measure.clock import STEADY_S, Clock, synchronize
@@ -138,13 +137,9 @@ TARGETS = {"eager": ">= 2", "graph": ">= 1.6, worst >= 1", "training": ">= 1.7",
 
 
 def main(where):
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--held-out", action="store_true", help="two other models")
+    parser = parser_for(__doc__)
     parser.add_argument("--model", action="append", help="only the models whose names start like this")
     parser.add_argument("--tokens", action="append", type=int, help="only these token counts")
-    parser.add_argument("--no-sweep", action="store_true", help="use the heuristic where there is no winner")
     parser.add_argument("--no-generate", action="store_true", help="time only the layer")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     args = parser.parse_args()

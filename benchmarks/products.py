@@ -6,7 +6,6 @@ The shapes are the experts layer's second product, and its backward with the gra
 recomputed result. quack runs the best of its autotuner's configs, chosen on the clock that then times it.
 """
 
-import argparse
 import os
 import time
 from functools import partial
@@ -15,7 +14,7 @@ from statistics import geometric_mean, median
 import torch
 
 from benchmarks.shapes import LAYERS, OTHER_LAYERS
-from benchmarks.tuned import prepare
+from benchmarks.tuned import parser_for, prepare
 from tuner.kernels.grouped.inputs import make_case
 from tuner.kernels.grouped.operators import GROUPED_GEMM, GROUPED_GEMM_DGLU
 from tuner.measure.clock import STEADY_S, Clock
@@ -93,12 +92,7 @@ def measure(op, fields, shape, clock, tensors):
 
 
 def main(where):
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--held-out", action="store_true", help="two other models")
-    parser.add_argument("--no-sweep", action="store_true", help="use the heuristic where there is no winner")
-    args = parser.parse_args()
+    args = parser_for(__doc__).parse_args()
     shapes = OTHER_LAYERS if args.held_out else LAYERS
     # Importing quack patches the compiler, so our kernels are built first.
     prepare(

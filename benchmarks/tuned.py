@@ -1,5 +1,6 @@
 """Gets a benchmark's problems ready to be called."""
 
+import argparse
 import json
 import tempfile
 from pathlib import Path
@@ -8,6 +9,15 @@ import tuner
 from benchmarks.compiling import compile_all
 from tuner.runtime.devices import describe
 from tuner.spec import registry
+
+
+def parser_for(description):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--held-out", action="store_true", help="two other models")
+    parser.add_argument("--no-sweep", action="store_true", help="use the heuristic where there is no winner")
+    return parser
 
 
 def prepare(calls, where, sweep=True):

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tuner.kernels import support
+from tuner.kernels import rates, support
 from tuner.kernels.fp8.format import BLOCK, blocks
 from tuner.spec.config import Config, grid
-from tuner.spec.device import H100, Device, Work
+from tuner.spec.device import Device, Work
 from tuner.spec.dtypes import torch_dtype
 from tuner.spec.operator import Case, CuteKernel, Launch, Operator, Tensors
 from tuner.spec.problem import Bucket, Field, Problem
 from tuner.spec.support import capability
 
 _LAUNCH_US = 2.0
-_CPU_BANDWIDTH = 1e10
+SOURCES = tuple(
+    f"tuner.kernels.{name}" for name in ("fp8.format", "fp8.gpu", "fp8.reference", "rows.gpu.vectors")
+)
 
 
 class QuantizeFp8(Operator):
@@ -25,7 +27,7 @@ class QuantizeFp8(Operator):
         Field("cols", maximum=2**24),
         Field("dtype", str, "bf16", ("bf16", "fp16", "fp32")),
     )
-    sources = ("tuner.kernels.fp8", "tuner.kernels.rows.gpu.vectors")
+    sources = SOURCES
     space_tested = True
     checked_scenarios = ("extreme",)
     support = (support.QUANTIZE, support.PORTABLE)
@@ -36,8 +38,7 @@ class QuantizeFp8(Operator):
         yield from grid(impl=["torch"], chunk=[2**18, 2**15, 2**22] if device.is_cpu else [2**26])
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
-        bandwidth = _CPU_BANDWIDTH if device.is_cpu else device.bandwidth or H100.bandwidth
-        moving = 3e6 * problem["rows"] * problem["cols"] / bandwidth
+        moving = 3e6 * problem["rows"] * problem["cols"] / rates.bandwidth(device)
         if config["impl"] == "torch":
             return 40 + 12 * moving
         # A thread needs several loads in flight to keep the memory busy, but handles them one after another.

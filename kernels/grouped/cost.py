@@ -4,6 +4,7 @@ from functools import lru_cache
 from math import ceil, exp
 from statistics import NormalDist
 
+from tuner.kernels import rates
 from tuner.kernels.grouped.space import geometry
 from tuner.spec.config import Config
 from tuner.spec.device import H100, Device
@@ -92,7 +93,7 @@ def hopper_us(kind: str, config: Config, problem: Problem, device: Device) -> fl
     waves = tiles / device.sm_count
     waves = ceil(waves) if waves < 4 else waves
     tail_ns = _TAIL * sum(count * ns for count, ns, _ in classes) / tiles
-    bytes_per_ns = (device.bandwidth or H100.bandwidth) / 1e9
+    bytes_per_ns = rates.bandwidth(device) / 1e9
     total_ns = sum(_blend(count / tiles * waves * ns, moved / bytes_per_ns) for count, ns, moved in classes)
     ring_kib = config["stages"] * slabs * (tile_n + config["tile_m"]) / 8
     fixed_us = _LAUNCH_US + _CLUSTER_US * (cluster_m * cluster_n > 1) + _RING_US * ring_kib
@@ -104,10 +105,8 @@ def portable_us(kind: str, config: Config, problem: Problem, device: Device) -> 
     experts, rows = problem.get("experts", 1), max(problem["rows"], 1)
     weights = problem["n"] * problem["k"] * (2 if kind == "glu" else 1)
     active = min(experts, rows)
-    if device.is_cpu:
-        bandwidth, flops, call_us = 1e10, 3e10 * device.sm_count, 40.0
-    else:
-        bandwidth, flops, call_us = device.bandwidth or H100.bandwidth, device.flops or H100.flops, 8.0
+    bandwidth = rates.bandwidth(device)
+    flops, call_us = (3e10 * device.sm_count, 40.0) if device.is_cpu else (device.flops or H100.flops, 8.0)
     method = config["method"]
     if method == "mm" and not device.is_cpu:
         return _LAUNCH_US + 1e6 * weights * max(2 / bandwidth, 2 * rows / flops) / 2
@@ -117,6 +116,8 @@ def portable_us(kind: str, config: Config, problem: Problem, device: Device) -> 
         blocks = min(rows, rows // config["block"] + experts)
         reads, products = 3 * blocks + 6 * experts * (kind == "wgrad"), blocks * config["block"]
         calls = 10 + blocks * weights / 2**22
+        if problem["dtype"] == "e4m3":  # It is multiplied in float32, with no tensor cores.
+            reads, products = 4 * reads, 16 * products
     elif method == "loop":
         pieces = active + rows // config["chunk"]
         # Few CPUs multiply 16-bit values as fast as 32-bit ones.

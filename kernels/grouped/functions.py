@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.kernels.grouped.calls import Inputs, Options, call
+from tuner.kernels.grouped.calls import call
 from tuner.kernels.grouped.checks import read_constants, read_out_dtype
+from tuner.kernels.grouped.eager import Inputs, Options
 from tuner.kernels.grouped.gradients import call_with_gradients, group_sums
 from tuner.kernels.grouped.signature import DEFAULT_CONSTANTS, NAMES, results
 from tuner.runtime.torch_ops import config_text, refuse_gradients

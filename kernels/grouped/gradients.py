@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.kernels.grouped.calls import Inputs, Options, call
+from tuner.kernels.grouped.calls import call
+from tuner.kernels.grouped.eager import Inputs, Options
 from tuner.kernels.grouped.reference import activate, gathered, preact_gradient
 from tuner.spec.errors import InputError
 

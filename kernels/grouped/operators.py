@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tuner.kernels import support
+from tuner.kernels.fp8 import operators as fp8
 from tuner.kernels.grouped import cost, signature, space
 from tuner.spec.config import Config
 from tuner.spec.device import Device
@@ -46,10 +47,8 @@ def _normalize_fp8(problem: dict[str, Any]) -> None:
 
 class Product(Operator):
     sources = (
-        *(
-            f"tuner.kernels.{name}"
-            for name in ("warp", "fp8.format", "fp8.gpu", "fp8.reference", "rows.gpu.vectors")
-        ),
+        "tuner.kernels.warp",
+        *fp8.SOURCES,
         *(f"tuner.kernels.grouped.{name}" for name in ("hopper", "portable", "reference", "signature")),
     )
     space_tested = True
@@ -90,9 +89,14 @@ class Product(Operator):
             problem["aligned"] = False
 
     def configs(self, bucket: Bucket, device: Device) -> Iterator[Config]:
-        if any(one.impl == "cute" and one.serves(bucket.upper, device) for one in self.support):
-            yield from space.hopper_configs(self.kind, bucket.upper, device)
-        yield from space.portable_configs(self.kind, bucket.upper, device)
+        problem = bucket.upper
+        portable = space.portable_configs(self.kind, problem, device)
+        if not any(one.impl == "cute" and one.serves(problem, device) for one in self.support):
+            yield from portable
+            return
+        yield from space.hopper_configs(self.kind, problem, device)
+        # Beside the kernel, the others are hopeless, and one trial of them can take seconds.
+        yield min(portable, key=lambda config: self.cost(config, problem, device))
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
         estimate = cost.hopper_us if config["impl"] == "cute" else cost.portable_us

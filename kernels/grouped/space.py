@@ -132,4 +132,5 @@ def portable_configs(kind: str, problem: Problem, device: Device) -> Iterator[Co
     native = device.arch == "sm_90a" and problem["dtype"] == "bf16" and problem["experts"] < 1024
     if problem["aligned"] and not fp8 and (device.is_cpu or native):
         yield {"impl": "torch", "method": "grouped"}
-    yield from grid(impl=["torch"], method=["padded"], block=[1024, 128] if kind == "wgrad" else [128, 32, 8])
+    blocks = [1024, 128] if kind == "wgrad" else [1024] * fp8 + [128, 32, 8]
+    yield from grid(impl=["torch"], method=["padded"], block=blocks)

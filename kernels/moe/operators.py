@@ -9,17 +9,16 @@ from collections.abc import Iterator, Mapping
 from math import gcd
 from typing import Any
 
-from tuner.kernels import support
+from tuner.kernels import rates, support
 from tuner.kernels.support import MAX_ROWS
 from tuner.spec.config import Config, grid
-from tuner.spec.device import H100, Device
+from tuner.spec.device import Device
 from tuner.spec.errors import InputError
 from tuner.spec.operator import Case, CuteKernel, Launch, Operator, Tensors
 from tuner.spec.problem import Bucket, Field, Problem
 
 _STATIC_SMEM_BYTES = 47 << 10
 _LAUNCH_US = 2.0
-_CPU_BANDWIDTH = 1e10
 _SLOTS = (Field("tokens", minimum=0, maximum=MAX_ROWS, bucketed=True), Field("top_k", maximum=2**16))
 
 
@@ -110,8 +109,7 @@ class MoeCombine(_LayerOperator):
         yield from grid(impl=["torch"], chunk=[2**18, 2**15, 2**22] if device.is_cpu else [2**26])
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
-        bandwidth = _CPU_BANDWIDTH if device.is_cpu else device.bandwidth or H100.bandwidth
-        moving = 2e6 * problem["tokens"] * (problem["top_k"] + 1) * problem["cols"] / bandwidth
+        moving = 2e6 * problem["tokens"] * (problem["top_k"] + 1) * problem["cols"] / rates.bandwidth(device)
         if config["impl"] == "torch":
             return 20 + 8 * moving
         strip = config["threads"] * config["vectors"]

@@ -83,7 +83,7 @@ def _locate(model: str) -> Path:
         from huggingface_hub import hf_hub_download
     except ImportError:
         raise InputError(
-            f"there is no file or folder {model}, and a hub id needs the extra cutedsl-tuner[transformers]"
+            f"there is no file or folder {model}, and a hub id needs huggingface_hub: install it"
         ) from None
     try:
         return Path(hf_hub_download(model, "config.json"))

@@ -7,8 +7,11 @@ import torch
 from torch.nn.functional import silu
 
 from tests.kernels.grouped.oracle import block_scaled, products
+from tuner.measure.tensors import SeededTensors
+from tuner.measure.verify import Verifier
 from tuner.ops import grouped_gemm, grouped_gemm_dglu, grouped_gemm_glu, grouped_gemm_quant, quantize_fp8
 from tuner.runtime.devices import describe
+from tuner.runtime.kernel_cache import build
 from tuner.spec import registry
 from tuner.spec.errors import InputError
 
@@ -184,3 +187,33 @@ def test_other_operators_and_gradients_are_refused():
         grouped_gemm(given.x8, given.w8, given.offsets)
     with pytest.raises(NotImplementedError, match="in FP8 has no backward"):
         given.call("quant", prob=torch.ones(437, requires_grad=True))
+
+
+@kinds
+def test_bad_offsets_and_indices_reach_nothing_outside(kind, where):
+    op = registry.get(f"grouped_gemm_{kind}")
+    options = {"dtype": "e4m3", "out_dtype": "e4m3", "columnwise": True, "amax": True, "gather": True}
+    problem, device = (
+        op.problem({"experts": 6, "k": 256, "n": 128, "rows": 300, **options}),
+        describe(torch.device(where)),
+    )
+    case = op.case(problem, "even", SeededTensors(where))
+    case.args["offsets"][:] = torch.tensor([300, -5, 2**31 - 1, 0, 299, 1])
+    case.args["gather"][:2] = torch.tensor([-1, 2**30])
+    verifier = Verifier(op, problem, case)
+    case.call(build(op, op.ranked(op.bucket(problem), device)[0], problem, device))()
+    assert case.args["out"][0].float().isfinite().all()
+    verifier.check_untouched()
+
+
+@pytest.mark.gpu
+def test_more_than_two_to_the_31_elements(hopper):
+    rows, given = 2**20 + 200, Operands("cuda:0", 2048, k=2048)
+    x, x_scale = (
+        given.x8[:200].repeat(rows // 200 + 1, 1)[:rows],
+        given.x_scale[:200].repeat(rows // 200 + 1, 1)[:rows],
+    )
+    offsets = torch.tensor([0, 0, 0, 0, rows], dtype=torch.int32, device="cuda:0")
+    out, scale = grouped_gemm_quant(x, given.w8, offsets, x_scale, given.w_scale, out_dtype=E4M3)
+    exact = given.x[torch.arange(rows - 200, rows) % 200] @ given.w[-1].T
+    assert_quantises(out[-200:].view(200, -1, 128), scale[-200:, :, None], exact.view(200, -1, 128))
