@@ -196,6 +196,15 @@ def test_an_interrupted_sweep_leaves_no_process_and_resumes(tmp_path, monkeypatc
     assert (len(trials), result.trials, result.winner.config["delay"]) == (3, 1, 1)
 
 
+def test_a_crash_is_reported_to_an_owner_that_ignores_its_children_as_a_ray_actor_may():
+    code = (
+        "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n"
+        "from tuner.measure.worker import Worker\n"
+        "print(Worker(background=True).call('os:abort').error)"
+    )
+    assert "Abort" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
 def all_end(pids):
     def running(pid):
         with suppress(OSError):

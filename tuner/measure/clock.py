@@ -148,13 +148,13 @@ class Clock:
         chain, links = self._probe
         return all(self.samples([chain])[0] > 1.35 * links * link_us for _ in range(3))
 
-    def _evict(self) -> None:
+    def _evict(self) -> torch.Tensor:
         """Read the ballast, in more blocks than the GPU holds at once.
 
         Such a kernel changes the order in which later blocks are dealt to the SMs, which is worth a tenth of
         a short call's time. After a single wave, all samples would share one lucky or unlucky order.
         """
-        self._ballast.sum(1)
+        return self._ballast.sum(1)
 
 
 def _wall_us(call: Call, before: Call | None) -> float:
