@@ -15,7 +15,7 @@ from benchmarks.tuned import parser_for, prepare
 from tuner.kernels.grouped.inputs import make_case
 from tuner.kernels.grouped.operators import GROUPED_GEMM_GLU as GLU
 from tuner.kernels.grouped.operators import GROUPED_GEMM_QUANT as QUANT
-from tuner.measure.clock import STEADY_S, Clock
+from tuner.measure.clock import Clock
 from tuner.measure.tensors import SeededTensors
 from tuner.ops import grouped_gemm_glu, grouped_gemm_quant
 from tuner.runtime.devices import describe
@@ -30,9 +30,8 @@ def worst_row(op, problem, case, result):
     return float(((result - exact).norm(dim=1) / exact.norm(dim=1)).max())
 
 
-def medians(clock, calls, hot):
-    samples = clock.time(calls, rounds=21, warm_s=STEADY_S if hot else 0.05)
-    return {name: median(times) for name, times in samples.items()}
+def medians(clock, calls, **timing):
+    return {name: median(times) for name, times in clock.time(calls, **timing).items()}
 
 
 def measure_glu(shape, clock, tensors):
@@ -53,7 +52,7 @@ def measure_glu(shape, clock, tensors):
         "torch": stock,
     }
     row = {"error": worst_row(GLU, problem, case, calls["fp8"]())}
-    return row | medians(clock, calls, hot=shape.tokens > 1024)
+    return row | medians(clock, calls, **shape.timing)
 
 
 def measure_large(clock, tensors):
@@ -67,7 +66,7 @@ def measure_large(clock, tensors):
 
     calls = {"ours": lambda: grouped_gemm_quant(x, w, *rest), "dense": dense(False), "fast": dense(True)}
     error = worst_row(QUANT, problem, case, calls["ours"]())
-    return {name: case.work.flops / us / 1e6 for name, us in medians(clock, calls, hot=True).items()}, error
+    return {name: case.work.flops / us / 1e6 for name, us in medians(clock, calls, rounds=200).items()}, error
 
 
 def main(where):

@@ -23,7 +23,7 @@ from benchmarks.shapes import LAYERS, OTHER_LAYERS
 from benchmarks.tuned import parser_for, prepare
 from tuner.integrations.transformers import register
 from tuner.kernels.moe.shapes import Layer
-from tuner.measure.clock import STEADY_S, Clock, synchronize
+from tuner.measure.clock import Clock, synchronize
 from tuner.runtime.devices import describe
 from tuner.spec.device import H100, Work
 
@@ -97,9 +97,7 @@ def measure(shape, pair, clock):
     with torch.no_grad():
         forward = {name: partial(module, x, index, weights) for name, module in pair.items()}
         check({name: lambda call=call: [call()] for name, call in forward.items()})
-        samples = clock.time(
-            forward, rounds=max(7, repeats), warm_s=STEADY_S if shape.tokens > 1024 else 0.05
-        )
+        samples = clock.time(forward, **shape.timing)
         row["graph"] = {name: median(times) for name, times in samples.items()}
         row["eager"] = wall_us(forward, where, repeats)
     if shape.tokens >= TRAINING_TOKENS:

@@ -17,13 +17,13 @@ from benchmarks.shapes import LAYERS, OTHER_LAYERS
 from benchmarks.tuned import parser_for, prepare
 from tuner.kernels.grouped.inputs import make_case
 from tuner.kernels.grouped.operators import GROUPED_GEMM, GROUPED_GEMM_DGLU
-from tuner.measure.clock import STEADY_S, Clock
+from tuner.measure.clock import Clock
 from tuner.measure.tensors import SeededTensors
 from tuner.measure.verify import Verifier
 from tuner.ops import grouped_gemm, grouped_gemm_dglu
 from tuner.runtime.devices import describe
 
-FINALISTS = 4
+FINALISTS = 3
 TRAINING = {"prob": True, "dprob": True, "act": True, "layout": "interleaved"}  # quack has no other layout.
 
 
@@ -87,7 +87,7 @@ def measure(op, fields, shape, clock, tensors):
     verifier = Verifier(op, problem, case)
     for call in calls.values():
         verifier.check(call, returns=True)
-    samples = clock.time(calls, rounds=15, warm_s=STEADY_S if shape.tokens > 1024 else 0.05)
+    samples = clock.time(calls, **shape.timing)
     return median(samples.pop("ours")), min(map(median, samples.values()))
 
 

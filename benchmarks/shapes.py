@@ -1,7 +1,7 @@
 """The mixture-of-experts shapes that the benchmarks run, and their routing."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +22,12 @@ class Shape:
     def fields(self) -> dict[str, int]:
         """The shape as `tuner.sweep` and `tuner.lookup` take it."""
         return {"experts": self.experts, "k": self.hidden, "n": self.width, "rows": self.tokens * self.top_k}
+
+    @property
+    def timing(self) -> dict[str, Any]:
+        """For `Clock.time`. Short calls scatter by a microsecond, and only long ones meet the power limit."""
+        rounds = 300 if self.tokens <= 16 else 21
+        return {"rounds": rounds} if self.tokens > 1024 else {"rounds": rounds, "warm_s": 0.05}
 
     def routing(self) -> "torch.return_types.topk":
         """Each token's largest logits, and their experts."""
