@@ -188,7 +188,7 @@ def main():
         print(f"{row['op']:20}{row['rows']:8}{row['cols']:8}" + "".join(cells))
     if options.json:
         options.json.write_text(json.dumps(rows))
-    for title, chosen in (("the table", TABLE), ("studied", STUDIED), ("held out", HELD_OUT)):
+    for title, chosen in (("studied", TABLE + STUDIED), ("held out", HELD_OUT), ("all", shapes)):
         summarise(title, [row for row in rows if (row["rows"], row["cols"]) in chosen])
     print("host microseconds:", ", ".join(f"{name} {cost:.1f}" for name, cost in host_costs().items()))
 
