@@ -27,7 +27,7 @@ _HOT_INTENSITY = 150
 # At that limit its clock swings, and it takes more rounds to see through that.
 _FINAL_S, _HOT_FINAL_S = 0.3, 1.2
 # Short calls vary the most, and their rounds cost the least.
-_COMPARE_S, _MOST_ROUNDS = 0.4, 1000
+_COMPARE_S, _MOST_ROUNDS = 0.25, 1000
 
 
 def devices() -> dict[str, tuple[Device, bool]]:
