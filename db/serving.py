@@ -17,7 +17,9 @@ Mark = tuple[int, float]
 """A revision and when it was made, which tells it from the same number in a restored database."""
 
 _PLACE = "op, version, exact, arch, ranges"
-_STANDS = "revision <= :revision AND (replaced_in IS NULL OR replaced_in > :revision)"
+# This form cannot use the index on `replaced_in`. PostgreSQL would scan all of that for each key in turn
+# while it has no statistics, as just after an import.
+_STANDS = "revision <= :revision AND (replaced_in <= :revision) IS NOT TRUE"
 _ENTRIES = f"SELECT {', '.join(Entry._fields)} FROM tuner_keys k JOIN tuner_winners ON key_id = k.id"
 _MARK = """SELECT id, created_at FROM tuner_revisions
     WHERE id = coalesce(:revision, (SELECT max(id) FROM tuner_revisions))"""
