@@ -23,6 +23,11 @@ def swiglu(x, w, offsets):
     return silu(gate) * up
 
 
+def clamped(values, low, high):
+    """A value on a bound passes its gradient. `torch.clamp`'s own rule there differs between releases."""
+    return torch.where((low <= values) & (values <= high), values, values.detach().clamp(low, high))
+
+
 def assert_rows_match(actual, expected):
     assert actual.shape == expected.shape
     error = (actual.double() - expected).norm(dim=1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
-from tests.kernels.grouped.oracle import assert_rows_match, operands, products
+from tests.kernels.grouped.oracle import assert_rows_match, clamped, operands, products
 from tuner.ops import gemm, grouped_gemm, grouped_gemm_dglu, grouped_gemm_glu, grouped_gemm_wgrad
 from tuner.spec.errors import InputError
 
@@ -22,8 +22,8 @@ def activated(preact, activation, layout):
     }
     gate, up = preact[:, is_gate[layout]], preact[:, ~is_gate[layout]]
     if activation == "swiglu_clamped":
-        gate = gate.clamp(max=7)
-        return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
+        gate = clamped(gate, -torch.inf, 7)
+        return (clamped(up, -7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
     return up * (silu(gate) if activation == "swiglu" else gelu(gate, approximate="tanh"))
 
 
@@ -37,9 +37,10 @@ def doubles(tensors):
     return [tensor.detach().double().requires_grad_() for tensor in tensors]
 
 
-def assert_close_in_norm(actual, expected):
+def assert_close_in_norm(actual, expected, terms=0):
+    """`terms` is the norm of what `expected` sums, where that is so few values that they may all cancel."""
     assert actual.shape == expected.shape
-    assert (actual.double() - expected).norm() <= 0.01 * expected.norm()
+    assert (actual.double() - expected).norm() <= 0.01 * max(expected.norm(), terms)
 
 
 @pytest.mark.parametrize(("activation", "layout"), GATES)
@@ -98,8 +99,9 @@ def test_autograd_reaches_every_input(where, gate):
     weights = torch.randn_like(loss)
     loss.backward(weights)
     expected.backward(weights.double())
+    alpha_terms = (exact[1].grad * exact[1] / exact[3][:, None, None]).norm()
     for leaf, oracle in zip(leaves, exact, strict=True):
-        assert_close_in_norm(leaf.grad, oracle.grad)
+        assert_close_in_norm(leaf.grad, oracle.grad, alpha_terms if leaf is alpha else 0)
 
 
 def test_gradients_pass_through_torch_compile(where):

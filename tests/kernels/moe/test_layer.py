@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.kernels.grouped.oracle import clamped
 from tuner.ops import moe_experts
 from tuner.spec.errors import InputError
 
@@ -56,8 +57,8 @@ def loop(x, gate_up, down, top_k_index, top_k_weights, gate_up_bias=None, down_b
             # The saved pre-activation is rounded, which decides on which side of a clamp a value lies.
             preact = preact + (preact.to(x.dtype) - preact).detach()
             g, u = (
-                preact[:, ::2].clamp(max=gate["clamp"]),
-                preact[:, 1::2].clamp(-gate["clamp"], gate["clamp"]),
+                clamped(preact[:, ::2], -torch.inf, gate["clamp"]),
+                clamped(preact[:, 1::2], -gate["clamp"], gate["clamp"]),
             )
             y = ((u + 1) * g * torch.sigmoid(gate["glu_alpha"] * g)) @ down[expert].double().T
             y = y + down_bias[expert]
