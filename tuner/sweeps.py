@@ -49,7 +49,9 @@ def sweep(
     options = _options(sampler, trials, budget, timeout, seed, stale)
     operator = None if op is None else load_operator(op)
     asked = asked_targets(operator, shapes, workload)
-    asked += _model_targets(operator, model, tp=tp, ep=ep, train=train, max_tokens=max_tokens, dequantize=dequantize)
+    asked += _model_targets(
+        operator, model, tp=tp, ep=ep, train=train, max_tokens=max_tokens, dequantize=dequantize
+    )
     if not (operator or asked or misses or stale):
         raise InputError(
             f"give --op, --model, --workload, --misses or --stale. Operators: {', '.join(registry.names())}"
