@@ -129,6 +129,12 @@ def test_a_gate_is_known_by_what_it_computes():
     assert_near(*results)
 
 
+def with_a_norm_after_each():
+    module = experts_of("mixtral", "MixtralExperts")
+    module.has_post_expert_norm = True
+    return module
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [
@@ -141,6 +147,7 @@ def test_a_gate_is_known_by_what_it_computes():
             lambda: experts_of("mixtral", "MixtralExperts").float(),
             "MixtralExperts, as its weights are torch.float32",
         ),
+        (with_a_norm_after_each, "MixtralExperts, as a norm follows"),
         (lambda: own_experts(interleaved_swiglu), "OwnExperts, as its gate .* 'halves'"),
         (
             lambda: own_experts(lambda m, both: m.gain * interleaved_swiglu(m, both), is_concatenated=False),

@@ -9,6 +9,7 @@ from tests.support.servers import python
 from tuner.runtime import kernel_cache
 from tuner.runtime.devices import find_device
 from tuner.runtime.kernel_cache import LoadedKernels, compile_kernel, is_whole, load_kernel, object_path
+from tuner.spec import registry
 from tuner.spec.gpus import named
 
 KERNEL = COMPILED.kernel(config(2), None, None)
@@ -103,6 +104,7 @@ def test_after_a_build_no_winner_and_no_smaller_size_compiles(store, command, co
         winner(name="theirs", gpu="H100"),
     )
     promote(store, winner(8, op=COMPILED, gpu="A100"))
+    monkeypatch.delitem(registry._loaded, COMPILED.name, raising=False)  # An earlier test may have loaded it.
     assert command("build", "--arch", "sm_90a", "--op", "rmsnorm", "--json").json()["kernels"] == 0
     build = ("build", "--arch", "sm_90a", "--json")
     assert command(*build).json()["unknown_ops"] == ["compiled", "theirs"]

@@ -112,6 +112,8 @@ def _refuse(module: Any, cause: str) -> NoReturn:
 def _gate_options(module: Any) -> dict[str, Any]:
     if not module.has_gate:
         _refuse(module, "its experts have no gate")
+    if module.__dict__.get("has_post_expert_norm"):
+        _refuse(module, "a norm follows each of its experts")
     if "_apply_gate" in module.__dict__:
         _refuse(module, "its gate function is replaced on the instance")
     act_fn, plain = getattr(module, "act_fn", None), ""
@@ -120,8 +122,10 @@ def _gate_options(module: Any) -> dict[str, Any]:
     elif type(act_fn) in _GELU_TANH:
         plain = "gelu_tanh_glu"
     layout = "halves" if module.is_concatenated else "interleaved"
-    unset = tuple([name for name in (*_LIMITS, *_ALPHAS) if module.__dict__.get(name, 0) is None])
-    activation, limit, alpha, offset = _form(type(module)._apply_gate, plain, layout, unset)
+    gate = type(module)._apply_gate
+    read = [(name, module.__dict__.get(name, 0)) for name in _names_read(gate)]
+    switches = tuple([(name, value) for name, value in read if value is None or isinstance(value, bool)])
+    activation, limit, alpha, offset = _form(gate, plain, layout, switches)
     if not activation:
         _refuse(module, f"its gate is not SwiGLU, clamped SwiGLU or tanh-GELU GLU in the layout {layout!r}")
     options: dict[str, Any] = {"activation": activation, "layout": layout}
@@ -134,23 +138,28 @@ def _gate_options(module: Any) -> dict[str, Any]:
 
 
 @torch.compiler.assume_constant_result
-def _form(gate: Any, plain: str, layout: str, unset: tuple[str, ...]) -> Form:
-    return _recognise(gate, plain, layout, unset)
+def _names_read(gate: Any) -> tuple[str, ...]:
+    return getattr(getattr(gate, "__code__", None), "co_names", ())
+
+
+@torch.compiler.assume_constant_result
+def _form(gate: Any, plain: str, layout: str, switches: tuple[Any, ...]) -> Form:
+    return _recognise(gate, plain, layout, switches)
 
 
 @cache
-def _recognise(gate: Any, plain: str, layout: str, unset: tuple[str, ...]) -> Form:
+def _recognise(gate: Any, plain: str, layout: str, switches: tuple[Any, ...]) -> Form:
     """Which of our activations a gate function computes, found by trying it. `plain` names its `act_fn`.
 
     It runs on a stand-in for the module, so a gate that depends on anything else is not recognised.
-    The constants in `unset` are None there, as they are in the module.
+    `switches` are the attributes that are None, True or False in the module, and so in the stand-in.
     """
     sizes = torch.logspace(-2, 5, 57, dtype=torch.float64, device="cpu")
     values = torch.cat([sizes, -sizes])
     pairs = torch.cartesian_prod(values, values)  # (gate and up, 2)
     pairs = pairs.view(-1, 4, 2)
     preact = (pairs.transpose(1, 2) if layout == "halves" else pairs).flatten(1)
-    attributes = _LIMITS | _ALPHAS | dict.fromkeys(unset)
+    attributes = _LIMITS | _ALPHAS | dict(switches)
     try:
         result = gate(SimpleNamespace(act_fn=_PLAIN_GATES.get(plain), **attributes), preact.clone())
     except Exception:
