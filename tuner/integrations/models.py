@@ -9,6 +9,7 @@ from typing import Any
 from tuner.kernels.fp8.format import BLOCK
 from tuner.kernels.moe.shapes import Layer
 from tuner.kernels.support import refuse_format
+from tuner.runtime.files import read_bounded
 from tuner.spec import registry
 from tuner.spec.errors import InputError, UnsupportedError
 from tuner.spec.operator import Operator
@@ -60,10 +61,7 @@ def model_problems(
 def read_layer(model: str | os.PathLike[str], tp: int = 1, ep: int = 1, dequantize: bool = False) -> Layer:
     path = _locate(os.fspath(model))
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError("it is larger than 16 MiB: give the model's config.json")
+        data = read_bounded(path, MAX_FILE_BYTES, "give the model's config.json")
         return _layer(json.loads(data), tp, ep, dequantize)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""Opens exports, and writes files that others may be reading."""
+"""Reads files up to a limit, and writes files that others may be reading."""
 
 import gzip
 import os
@@ -10,6 +10,15 @@ from pathlib import Path
 from tuner.spec.errors import InputError
 
 MAX_EXPORT_BYTES = 1 << 30
+
+
+def read_bounded(path: Path, most: int, advice: str) -> bytes:
+    """A file of at most so many whole MiB. A larger one, even an endless one, is refused with `advice`."""
+    with path.open("rb") as file:
+        content = file.read(most + 1)
+    if len(content) > most:
+        raise InputError(f"it is larger than {most >> 20} MiB: {advice}")
+    return content
 
 
 def _is_compressed(path: Path) -> bool:

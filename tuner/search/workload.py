@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner.runtime.files import read_bounded
 from tuner.search.table import csv_rows
 from tuner.spec import registry
 from tuner.spec.device import Device
@@ -75,10 +76,7 @@ def read_workload(path: Path, op: Operator | None) -> list[Target]:
     if path.suffix.lower() not in readers:
         raise InputError(f"{path} is of no known kind: a workload file ends in {', '.join(readers)}")
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError("it is larger than 1 MiB: split it")
+        data = read_bounded(path, MAX_FILE_BYTES, "split it")
         targets = [_target(row, op) for row in readers[path.suffix.lower()](data.decode("utf-8-sig"))]
         if not targets:
             raise InputError("it lists no problem")
