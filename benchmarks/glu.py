@@ -18,7 +18,9 @@ import torch
 
 import tuner
 from benchmarks import triton_glu
+from benchmarks.compiling import compile_all
 from benchmarks.shapes import HELD_OUT, TWENTY
+from benchmarks.tuned import prepare
 from tuner.kernels.grouped.inputs import make_case
 from tuner.kernels.grouped.operators import GROUPED_GEMM_GLU as OP
 from tuner.measure.clock import Clock
@@ -26,7 +28,6 @@ from tuner.measure.tensors import SeededTensors
 from tuner.measure.verify import Verifier
 from tuner.ops import grouped_gemm_glu
 from tuner.runtime.devices import describe
-from tuner.runtime.kernel_cache import compile_kernel
 from tuner.spec.device import Device
 
 PEERS = ("torch", "triton", "quack", "quack_tuned")
@@ -144,16 +145,11 @@ def main():
     args = parser.parse_args()
     shapes, device = HELD_OUT if args.held_out else TWENTY, describe(torch.device("cuda:0"))
 
-    tuner.sweep(OP.name, shapes=[shape.fields for shape in shapes], device="cuda:0")
-    tuner.refresh()
     # Importing quack patches the compiler, so our kernels are built first.
-    heuristics = []
-    for shape in shapes:
-        problem = OP.problem(shape.fields)
-        heuristics.append(OP.ranked(OP.bucket(problem), device)[0])
-        for config in (heuristics[-1], tuner.lookup(OP.name, **shape.fields).config):
-            if kernel := OP.kernel(config, problem, device):
-                compile_kernel(OP, kernel, device.arch)
+    prepare([(OP.name, shape.fields) for shape in shapes], torch.device("cuda:0"))
+    problems = [OP.problem(shape.fields) for shape in shapes]
+    heuristics = [OP.ranked(OP.bucket(problem), device)[0] for problem in problems]
+    compile_all(((OP, *pair) for pair in zip(heuristics, problems, strict=True)), device)
 
     clock, tensors, rows = Clock("cuda:0"), SeededTensors("cuda:0"), []
     rates = ceilings(clock)

@@ -19,8 +19,7 @@ from statistics import median
 
 import torch
 
-import tuner
-from benchmarks.layer import OURS, PEER, check, experts_pair, wall_us
+from benchmarks.layer import OURS, PEER, check, experts_pair, forward_work, wall_us
 from benchmarks.shapes import Shape
 from benchmarks.tuned import prepare
 from tuner import ops
@@ -126,10 +125,8 @@ def layer_setups(name, sizes, where):
         logits, index = size.routing()
         x = torch.randn(size.tokens, size.hidden, device=where, dtype=torch.bfloat16)
         args = {"x": x, "index": index.to(where), "weights": logits.softmax(1).to(x)}
-        matrix = 3 * size.hidden * size.width
-        work = tuner.Work(2 * (len(index.unique()) * matrix + 2 * x.numel()), 2 * index.numel() * matrix)
         stock = partial(pair[PEER], *args.values())
-        yield call, args, stock, work, partial(_check_layer, stock)
+        yield call, args, stock, forward_work(size, index), partial(_check_layer, stock)
 
 
 def _check_layer(stock, call):

@@ -85,12 +85,17 @@ def peak_mib(call):
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
+def forward_work(shape, index):
+    matrix = 3 * shape.hidden * shape.width
+    moved = len(index.unique()) * matrix + 2 * shape.tokens * shape.hidden
+    return Work(2 * moved, 2 * index.numel() * matrix)
+
+
 def measure(shape, pair, clock):
     where, (logits, index) = clock.device, shape.routing()
     x, dout = torch.randn(2, shape.tokens, shape.hidden, device=where, dtype=torch.bfloat16)
     weights, index = logits.softmax(1).to(x), index.to(where)
-    matrix = 3 * shape.hidden * shape.width
-    work = Work(2 * (len(index.unique()) * matrix + 2 * x.numel()), 2 * index.numel() * matrix)
+    work = forward_work(shape, index)
     floor = describe(where).floor_us(work) or math.nan
     repeats = max(1, min(30, int(8e3 / H100.floor_us(work))))
     row = {"model": shape.model, "tokens": shape.tokens, "floor": floor}
