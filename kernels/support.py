@@ -20,6 +20,11 @@ def refuse_format(
         )
 
 
+def sorted_experts(warps: int) -> int:
+    """The most whose counts, in a row for each warp and two more, fit in the sort's static shared memory."""
+    return (47 << 10) // (4 * (warps + 2)) - 1
+
+
 PORTABLE = Support("torch")
 _EXPERTS = Limit("experts", 32 * 32)
 _SIXTEEN_BITS = Support("cute", "sm_90a", ("bf16", "fp16"), (_EXPERTS,))
@@ -45,5 +50,5 @@ GROUPED = {
 ROWS = Support("cute", "sm_80+", limits=(Limit("cols", MAX_COLS), Limit("rows", MAX_ROWS)))
 POINTWISE = Support("cute", "sm_80+")
 QUANTIZE = Support("cute", "sm_80+", limits=(Limit("cols", multiple=8),))
-SORT = Support("cute", "sm_80+", limits=(Limit("experts", 2004),))
+SORT = Support("cute", "sm_80+", limits=(Limit("experts", sorted_experts(warps=4)),))
 COMBINE = Support("cute", "sm_80+", limits=(Limit("top_k", 32),))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tuner.kernels import rates, support
+from tuner.kernels import support
 from tuner.kernels.fp8.format import BLOCK, blocks
 from tuner.spec.config import Config, grid
 from tuner.spec.device import Device, Work
@@ -38,7 +38,7 @@ class QuantizeFp8(Operator):
         yield from grid(impl=["torch"], chunk=[2**18, 2**15, 2**22] if device.is_cpu else [2**26])
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
-        moving = 3e6 * problem["rows"] * problem["cols"] / rates.bandwidth(device)
+        moving = device.memory_us(3 * problem["rows"] * problem["cols"])
         if config["impl"] == "torch":
             return 40 + 12 * moving
         # A thread needs several loads in flight to keep the memory busy, but handles them one after another.

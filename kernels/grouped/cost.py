@@ -4,7 +4,6 @@ from functools import lru_cache
 from math import ceil, exp
 from statistics import NormalDist
 
-from tuner.kernels import rates
 from tuner.kernels.grouped.space import geometry
 from tuner.spec.config import Config
 from tuner.spec.device import H100, Device
@@ -41,6 +40,11 @@ _BLEND = 6.0
 
 _OUTPUTS = {"glu": 0.5, "plain": 1, "quant": 1, "dglu": 4, "wgrad": 1, "dense": 1}
 """Elements that the epilogue moves for each accumulator."""
+_DRAW_US = 1.5
+"""The launch that clears the counter of a `dynamic` config."""
+_DRAW_GAIN = {"wgrad": 0.12, "dglu": 0.04}
+_TEAM_DRAW_GAIN = 0.03
+"""The share of time that it saves. In the other products it saves none with `pingpong`."""
 _SPLIT_US = 5.0
 """The two launches that sum the segments."""
 
@@ -93,10 +97,14 @@ def hopper_us(kind: str, config: Config, problem: Problem, device: Device) -> fl
     waves = tiles / device.sm_count
     waves = ceil(waves) if waves < 4 else waves
     tail_ns = _TAIL * sum(count * ns for count, ns, _ in classes) / tiles
-    bytes_per_ns = rates.bandwidth(device) / 1e9
-    total_ns = sum(_blend(count / tiles * waves * ns, moved / bytes_per_ns) for count, ns, moved in classes)
+    total_ns = sum(
+        _blend(count / tiles * waves * ns, 1000 * device.memory_us(moved)) for count, ns, moved in classes
+    )
     ring_kib = config["stages"] * slabs * (tile_n + config["tile_m"]) / 8
     fixed_us = _LAUNCH_US + _CLUSTER_US * (cluster_m * cluster_n > 1) + _RING_US * ring_kib
+    if config.get("dynamic"):
+        fixed_us += _DRAW_US
+        total_ns *= 1 - _DRAW_GAIN.get(kind, 0 if config["pingpong"] else _TEAM_DRAW_GAIN)
     return fixed_us + _SPLIT_US * (split > 1) + (total_ns + tail_ns) / 1000
 
 
@@ -105,11 +113,10 @@ def portable_us(kind: str, config: Config, problem: Problem, device: Device) -> 
     experts, rows = problem.get("experts", 1), max(problem["rows"], 1)
     weights = problem["n"] * problem["k"] * (2 if kind == "glu" else 1)
     active = min(experts, rows)
-    bandwidth = rates.bandwidth(device)
     flops, call_us = (3e10 * device.sm_count, 40.0) if device.is_cpu else (device.flops or H100.flops, 8.0)
     method = config["method"]
     if method == "mm" and not device.is_cpu:
-        return _LAUNCH_US + 1e6 * weights * max(2 / bandwidth, 2 * rows / flops) / 2
+        return _LAUNCH_US + max(device.memory_us(weights), 1e6 * weights * rows / flops)
     # How often an expert's weights pass through memory, the rows multiplied, and the calls of PyTorch.
     calls: float
     if method == "padded":
@@ -129,6 +136,4 @@ def portable_us(kind: str, config: Config, problem: Problem, device: Device) -> 
         reads, products, calls = 4 * (experts if kind == "wgrad" else active), 2 * rows, 8
     # Each step of the epilogue is a pass over float32.
     passes = 0 if method == "mm" else 60 * _OUTPUTS[kind] * rows * weights / problem["k"]
-    return calls * call_us + 1e6 * (
-        (2 * weights * reads + passes) / bandwidth + 2 * weights * products / flops
-    )
+    return calls * call_us + device.memory_us(2 * weights * reads + passes) + 2e6 * weights * products / flops

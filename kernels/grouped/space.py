@@ -6,7 +6,7 @@ from itertools import product
 from math import ceil
 from typing import Any, NamedTuple
 
-from tuner.kernels.grouped.hopper.tiling import BLOCK, Tiling
+from tuner.kernels.grouped.hopper.tiling import BLOCK, TICKET_SLOTS, Tiling
 from tuner.kernels.grouped.signature import live_rows
 from tuner.spec.config import Config, grid
 from tuner.spec.device import Device
@@ -95,7 +95,7 @@ def _splits(t: Tiling, problem: Problem, device: Device) -> list[int]:
 
 def hopper_configs(kind: str, problem: Problem, device: Device) -> Iterator[Config]:
     """The configs for a bucket, given as its upper edge, less the tiles that are hopeless for its groups."""
-    groups, rows, _, _ = geometry(kind, problem)
+    groups, rows, _, weight_rows = geometry(kind, problem)
     if rows > 2**30:
         return
     mean_rows = rows / groups
@@ -116,6 +116,10 @@ def hopper_configs(kind: str, problem: Problem, device: Device) -> Iterator[Conf
             **({"split": _splits(t, problem, device)} if kind == "dense" else {}),
         ):
             yield knobs | chosen
+        # Drawing tiles costs a launch, which only several waves of long tiles pay back.
+        waves = ceil(rows / t.tile_m) * ceil(weight_rows / t.tile_n) / device.sm_count
+        if t.can_draw and mean_rows > 64 and waves > 2 and t.most_stages < TICKET_SLOTS:
+            yield knobs | {"stages": t.most_stages, "band": 8, "dynamic": True}
 
 
 def portable_configs(kind: str, problem: Problem, device: Device) -> Iterator[Config]:

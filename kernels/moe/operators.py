@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from math import gcd
 from typing import Any
 
-from tuner.kernels import rates, support
+from tuner.kernels import support
 from tuner.kernels.support import MAX_ROWS
 from tuner.spec.config import Config, grid
 from tuner.spec.device import Device
@@ -17,7 +17,6 @@ from tuner.spec.errors import InputError
 from tuner.spec.operator import Case, CuteKernel, Launch, Operator, Tensors
 from tuner.spec.problem import Bucket, Field, Problem
 
-_STATIC_SMEM_BYTES = 47 << 10
 _LAUNCH_US = 2.0
 _SLOTS = (Field("tokens", minimum=0, maximum=MAX_ROWS, bucketed=True), Field("top_k", maximum=2**16))
 
@@ -50,7 +49,7 @@ class MoeSort(_LayerOperator):
     def configs(self, bucket: Bucket, device: Device) -> Iterator[Config]:
         if support.SORT.serves(bucket.upper, device):
             for warps in (4, 8, 16, 32):
-                if 4 * (bucket.upper["experts"] + 1) * (warps + 2) <= _STATIC_SMEM_BYTES:
+                if bucket.upper["experts"] <= support.sorted_experts(warps):
                     yield {"impl": "cute", "warps": warps}
         yield from grid(impl=["torch"], narrow=[True, False])
 
@@ -109,7 +108,7 @@ class MoeCombine(_LayerOperator):
         yield from grid(impl=["torch"], chunk=[2**18, 2**15, 2**22] if device.is_cpu else [2**26])
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
-        moving = 2e6 * problem["tokens"] * (problem["top_k"] + 1) * problem["cols"] / rates.bandwidth(device)
+        moving = device.memory_us(2 * problem["tokens"] * (problem["top_k"] + 1) * problem["cols"])
         if config["impl"] == "torch":
             return 20 + 8 * moving
         strip = config["threads"] * config["vectors"]

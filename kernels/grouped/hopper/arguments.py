@@ -51,3 +51,5 @@ class Arguments(NamedTuple):
     """Column tiles that the scheduler walks side by side; see `scheduler.locate`."""
     box_rows: Int32
     """Rows of x in one TMA load."""
+    counter: Int64
+    """The address of a zero that the blocks draw `tickets` from, or 0 for each to take every n-th tile."""

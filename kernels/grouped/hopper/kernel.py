@@ -6,7 +6,7 @@ from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, const_expr, 
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 from cutlass.experimental.cuda.tensor_map import TensorMap
 
-from tuner.kernels.grouped.hopper import consumer, operands, producer, ptx, ring, scheduler
+from tuner.kernels.grouped.hopper import consumer, operands, producer, ptx, ring, scheduler, tickets
 from tuner.kernels.grouped.hopper.arguments import ELEMENTS, Arguments, Scaled, Side
 from tuner.kernels.grouped.hopper.tiling import Tiling
 
@@ -28,6 +28,7 @@ def _grouped_gemm(
     # A small call is mostly latency, so the rest of the set-up runs while the offsets are on their way.
     bounds = scheduler.load_groups(t, a, warp)
     if warp == 1:
+        tickets.clear()
         with cute.arch.elect_one():
             ptx.prefetch_tensor_map(w_map)
             ptx.prefetch_tensor_map(x_map)
@@ -74,6 +75,7 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         act: Any,
         dprob: Any,
         scaled: Any,
+        counter: Int64,
         stages: Int32,
         band: Int32,
         box_rows: Int32,
@@ -86,6 +88,7 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         a = Arguments(
             x, offsets, out, preact, act, dprob, bias, alpha, prob, gather, constants,
             Scaled(*scaled) if const_expr(t.fp8) else None, groups, rows, columns, stages, band, box_rows,
+            counter,
         )  # fmt: skip
         _grouped_gemm(t, a, operands.map_weights(t, w), operands.map_rows(t, x, box_rows)).launch(
             grid=(blocks, 1, 1),
@@ -121,6 +124,7 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         fake(2, 1) if t.act else None,
         fake(2, 1, Float32) if t.dprob else None,
         scaled if t.fp8 else None,
+        Int64(0),
         *[Int32(0)] * 4,
         make_fake_stream(use_tvm_ffi_env_stream=True),
     ]

@@ -31,7 +31,7 @@ def _box_rows(t: Tiling, problem: Problem) -> int:
 def bind(t: Tiling, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
     blocks = device.sm_count - device.sm_count % t.cluster_size
     schedule = (config["stages"], config["band"], _box_rows(t, problem), blocks)
-    clamped = t.activation == "swiglu_clamped"
+    clamped, dynamic = t.activation == "swiglu_clamped", config.get("dynamic", False)
 
     def launch(
         x: Tensor,
@@ -48,6 +48,8 @@ def bind(t: Tiling, config: Config, problem: Problem, device: Device, compiled: 
         dprob: Tensor | None,
         *scaled: Any,
     ) -> None:
+        # Each call has its own, as calls and replays of graphs may run at once on several streams.
+        counter = x.new_zeros(1, dtype=torch.int32) if dynamic else None
         compiled(
             x,
             w,
@@ -62,6 +64,7 @@ def bind(t: Tiling, config: Config, problem: Problem, device: Device, compiled: 
             act,
             dprob,
             scaled or None,
+            0 if counter is None else counter.data_ptr(),
             *schedule,
         )
 
@@ -73,9 +76,10 @@ def bind(t: Tiling, config: Config, problem: Problem, device: Device, compiled: 
             launch(x, w, offsets, sums.flatten(0, 1), *rest)
             out.copy_(sums.sum(0))
         elif t.dprob:
-            sums = rest[7].new_zeros(-(-w.shape[1] // (32 * t.strips)), len(out))
-            launch(x, w, offsets, out, *rest[:7], sums, *rest[8:])
-            torch.sum(sums, 0, out=rest[7])
+            *before, dprob = rest[:8]
+            sums = dprob.new_zeros(-(-w.shape[1] // (32 * t.strips)), len(out))
+            launch(x, w, offsets, out, *before, sums, *rest[8:])
+            torch.sum(sums, 0, out=dprob)
         else:
             launch(x, w, offsets, out.flatten(0, 1) if t.kind == "wgrad" else out, *rest)
 

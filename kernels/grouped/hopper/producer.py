@@ -1,14 +1,24 @@
 """The producer walks this block's tiles and fills the ring: one warp with TMA, or four that also copy."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute, range_constexpr, select_
 
-from tuner.kernels.grouped.hopper import operands, ptx, ring, scales, scheduler
+from tuner.kernels.grouped.hopper import operands, ptx, ring, scales, scheduler, tickets
 from tuner.kernels.grouped.hopper.arguments import Arguments
 from tuner.kernels.grouped.hopper.ring import Tile
 from tuner.kernels.grouped.hopper.tiling import BLOCK, Tiling
+
+
+class _Job(NamedTuple):
+    """What all stages of a tile share."""
+
+    tile: Tile
+    first_k: Int32
+    w_policy: Int64
+    sources: Any  # with `gather`, this thread's rows of x
+    origins: Any  # with FP8, where this thread's scales start
 
 
 @cute.jit
@@ -17,30 +27,57 @@ def produce(t: Constexpr[Tiling], a: Arguments, w_map: Any, x_map: Any, warp: In
     if const_expr(t.cluster_size > 1):
         cute.arch.cluster_wait()
     stage, phase = Int32(0), Int32(1)
-    index = s.first
+    index, turn = s.first, Int32(0)
     while index < s.row_tiles * s.column_tiles:
         tile, group = scheduler.locate(t, a, s, index)
         # Weights that no other tile reads should not push x out of L2.
         policy = Int64(select_(group.row_tiles == 1, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL)))
-        sources = _source_rows(t, a, tile) if const_expr(t.gather) else None
-        origins = scales.origins(t, a, tile) if const_expr(t.fp8) else None
+        job = _Job(
+            tile,
+            group.first_k,
+            policy,
+            _source_rows(t, a, tile) if const_expr(t.gather) else None,
+            scales.origins(t, a, tile) if const_expr(t.fp8) else None,
+        )
+        # The draw is between two loops: inside one, the next turn would wait for its result.
+        moment = tickets.moment(t, a, tile)
+        stage, phase = _fill(t, a, w_map, x_map, warp, job, Int32(0), moment, stage, phase)
+        drawn = tickets.draw(t, a)
         # An empty segment takes one stage too, for its note.
-        for k in cutlass.range(0, max(tile.depth, 1), t.tile_k, unroll=1):
-            cute.arch.mbarrier_wait(ring.empty(stage), phase)
-            if warp == 0:
-                with cute.arch.elect_one():
-                    if k == 0:
-                        ring.write_note(t, stage, tile)
-                    _load_boxes(t, a, w_map, x_map, tile, stage, group.first_k + k, policy)
-            if const_expr(t.gather):
-                _gather_rows(t, a, sources, tile.rows, stage, k)
-            if const_expr(t.fp8):
-                scales.copy(t, a, origins, tile.rows, stage, k)
-            if const_expr(t.copies):
-                cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(stage))
-            stage, phase = ring.advance(stage, phase, a.stages)
-        index += s.step
+        stage, phase = _fill(t, a, w_map, x_map, warp, job, moment, max(tile.depth, 1), stage, phase)
+        index, turn = tickets.following(t, a, index, s.step, turn, drawn), turn + 1
     _finish(t, a, stage, phase)
+
+
+@cute.jit
+def _fill(
+    t: Constexpr[Tiling],
+    a: Arguments,
+    w_map: Any,
+    x_map: Any,
+    warp: Int32,
+    job: _Job,
+    start: Int32,
+    end: Int32,
+    stage: Int32,
+    phase: Int32,
+) -> tuple[Int32, Int32]:
+    """Load the stages of a tile for this range of k."""
+    for k in cutlass.range(start, end, t.tile_k, unroll=1):
+        cute.arch.mbarrier_wait(ring.empty(stage), phase)
+        if warp == 0:
+            with cute.arch.elect_one():
+                if k == 0:
+                    ring.write_note(t, stage, job.tile)
+                _load_boxes(t, a, w_map, x_map, job.tile, stage, job.first_k + k, job.w_policy)
+        if const_expr(t.gather):
+            _gather_rows(t, a, job.sources, job.tile.rows, stage, k)
+        if const_expr(t.fp8):
+            scales.copy(t, a, job.origins, job.tile.rows, stage, k)
+        if const_expr(t.copies):
+            cute.arch.cp_async_mbarrier_arrive_noinc(ring.full(stage))
+        stage, phase = ring.advance(stage, phase, a.stages)
+    return stage, phase
 
 
 @cute.jit

@@ -56,6 +56,24 @@ def raise_to(address: Int64, magnitude: Float32, room: Int32) -> None:
     )
 
 
+def count(address: Int64, room: Int32) -> Int32:
+    """If `room` is positive, an atomic increment, and the value before it. Only its first use waits."""
+    return inline_ptx(
+        "{ .reg .pred p; setp.gt.s32 p, {$r1}, 0; @p atom.global.inc.u32 {$w0}, [{$r0}], 0x7fffffff; }",
+        write_only_types=[Int32],
+        read_only_args=[address, room],
+    )
+
+
+def in_block(address: Int32, rank: int) -> Int32:
+    """The same place in the shared memory of a block of the cluster."""
+    return inline_ptx(
+        f"mapa.shared::cluster.u32 {{$w0}}, {{$r0}}, {rank};",
+        write_only_types=[Int32],
+        read_only_args=[address],
+    )
+
+
 def store_transposed(row_address: Int32, matrices: Sequence[Int32]) -> None:
     """Store a warp's 8×8 fragments with their columns as rows. Lane i gives the address of row i."""
     count = len(matrices)

@@ -105,7 +105,7 @@ def plan(t: Constexpr[Tiling], a: Arguments) -> Schedule:
     tiles = row_tiles * column_tiles
     first = _divide(cute.arch.block_idx()[0], t.cluster_size)
     step = _divide(cute.arch.grid_dim()[0], t.cluster_size)
-    if tiles > step:
+    if (tiles > step) & (a.counter == 0):
         # Level the waves: a last one with few blocks could not keep the memory busy.
         step = _ceil_divide(tiles, _ceil_divide(tiles, step))
         first = Int32(select_(first < step, first, tiles))

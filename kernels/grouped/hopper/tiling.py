@@ -8,6 +8,8 @@ from tuner.kernels.grouped.signature import element_type
 BLOCK = 64
 """The M of a WGMMA, and the 16-bit elements of K in one 128-byte swizzled row."""
 MAX_STAGES = 16
+TICKET_SLOTS = 8
+"""One producer can be a whole ring ahead of another, so tickets need more slots than there are stages."""
 _SMEM_BYTES = 227 * 1024
 
 # Byte offsets of the small things at the start of shared memory.
@@ -16,7 +18,8 @@ EMPTY_BARRIERS = FULL_BARRIERS + 8 * MAX_STAGES
 TILE_NOTES = EMPTY_BARRIERS + 8 * MAX_STAGES
 TILE_EXTRAS = TILE_NOTES + 16 * MAX_STAGES
 CHUNK_TILES = TILE_EXTRAS + 4 * MAX_STAGES
-HANDOFFS = CHUNK_TILES + 4 * 32
+TICKETS = CHUNK_TILES + 4 * 32
+HANDOFFS = TICKETS + 4 * TICKET_SLOTS
 ROW_SCALES = HANDOFFS + 16
 
 # Named barriers: the first of each kind, which has one for each consumer warpgroup.
@@ -80,6 +83,11 @@ class Tiling:
     def segmented(self) -> bool:
         """Whether the groups cut K, and each gives a whole matrix. Otherwise they cut the rows of x."""
         return self.kind in ("wgrad", "dense")
+
+    @property
+    def can_draw(self) -> bool:
+        """Whether it can draw `tickets`. Dense tiles are all alike, and FP8 has no registers to spare."""
+        return self.kind != "dense" and not self.fp8
 
     @property
     def row_step(self) -> int:

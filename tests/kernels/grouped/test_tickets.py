@@ -1,0 +1,78 @@
+"""Configs with `dynamic`, whose blocks draw their tiles from a counter."""
+
+import random
+
+import pytest
+import torch
+
+from tests.kernels.grouped.test_space import check
+from tuner.kernels.grouped.signature import NAMES
+from tuner.measure.tensors import SeededTensors
+from tuner.ops import grouped_gemm
+from tuner.spec import registry
+from tuner.spec.device import H100
+
+# With k=8 a tile is one stage, so that one producer gets as far ahead of another as it can.
+SHAPES = [
+    ("glu", {"k": 8}),
+    ("glu", {"k": 712, "gather": True}),
+    ("plain", {"k": 8, "gather": True}),
+    ("plain", {"k": 328, "prob": True}),
+    ("dglu", {"k": 392, "prob": True, "dprob": True, "act": True}),
+    ("wgrad", {"k": 1032, "rows": 900}),
+    ("wgrad", {"k": 1032}),
+]
+
+
+def dynamic_configs(op, problem, device):
+    return [config for config in op.configs(op.bucket(problem), device) if config.get("dynamic")]
+
+
+def draw(kind, fields, device):
+    """An operator, a problem, and a config for each cluster shape."""
+    op, rng = registry.get(NAMES[kind]), random.Random(f"{kind}{fields}")
+    problem = op.problem({"experts": 70, "n": 1000, "rows": 20000, **fields})
+    configs = dynamic_configs(op, problem, device)
+    return op, problem, list({one["cluster"]: one for one in rng.sample(configs, len(configs))}.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "fields"), SHAPES, ids=str)
+def test_drawn_tiles_match_the_reference_and_repeat_exactly(kind, fields, hopper):
+    op, problem, configs = draw(kind, fields, hopper)
+    assert len(configs) > 1
+    for config in configs:
+        check(op, problem, config, "cuda:0")
+
+
+@pytest.mark.gpu
+def test_graphs_that_replay_at_once_do_not_share_a_counter(hopper):
+    op, problem, (config, *_) = draw("plain", {"k": 328}, hopper)
+    args = op.case(problem, "skewed", SeededTensors("cuda:0")).args
+    operands = [args[name] for name in ("x", "w", "offsets")]
+    expected = grouped_gemm(*operands, config={k: v for k, v in config.items() if k != "dynamic"})
+    grouped_gemm(*operands, config=config)
+    graphs, streams, results = [torch.cuda.CUDAGraph() for _ in "ab"], [torch.cuda.Stream() for _ in "ab"], []
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            results.append(grouped_gemm(*operands, config=config))
+    for _ in range(8):
+        for graph, stream, result in zip(graphs, streams, results, strict=True):
+            with torch.cuda.stream(stream):
+                result.fill_(float("nan"))
+                graph.replay()
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, expected) for result in results)
+
+
+def test_only_calls_of_several_waves_are_offered_the_counter():
+    op, shape = registry.get("grouped_gemm_glu"), {"experts": 128, "k": 2048, "n": 768}
+    assert not dynamic_configs(op, op.problem({**shape, "rows": 128}), H100)
+    assert not dynamic_configs(op, op.problem({**shape, "rows": 131072, "dtype": "e4m3"}), H100)
+    assert dynamic_configs(op, op.problem({**shape, "rows": 131072}), H100)
+
+
+def test_the_weight_gradient_draws_its_tiles_by_default():
+    op = registry.get("grouped_gemm_wgrad")
+    problem = op.problem({"experts": 512, "k": 2048, "n": 1024, "rows": 163840})
+    assert op.ranked(op.bucket(problem), H100)[0]["dynamic"]
