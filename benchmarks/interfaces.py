@@ -147,7 +147,7 @@ def measure(name, sizes, clock):
             verify(call)
         us = {column: median(times) for column, times in clock.rounds(graphs, 7).items()}
         del graphs
-        us |= wall_us(calls, where, repeats=max(1, min(50, int(3000 / max(us.values())))), rounds=3)
+        us |= wall_us(calls, where, repeats=max(1, min(50, int(3000 / us["graph"]))), rounds=3)
         us["floor"] = describe(where).floor_us(work)
         yield {"name": name, "tokens": size.tokens} | {one: us.get(one) or math.nan for one in COLUMNS}
 

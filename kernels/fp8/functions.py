@@ -8,7 +8,7 @@ from torch import Tensor
 from tuner.kernels.fp8.format import blocks
 from tuner.kernels.fp8.operators import QUANTIZE_FP8
 from tuner.runtime.dispatch import Dispatcher
-from tuner.runtime.torch_ops import config_text, define, refuse_gradients
+from tuner.runtime.torch_ops import config_text, define, empty, refuse_gradients
 from tuner.spec.config import Config
 from tuner.spec.dtypes import dtype_name
 from tuner.spec.errors import InputError
@@ -29,10 +29,7 @@ def quantize_fp8(x: Tensor, *, config: Config | None = None) -> tuple[Tensor, Te
 
 def _empty(x: Tensor, forced: str | None = None) -> tuple[Tensor, Tensor]:
     *leading, cols = x.shape
-    return (
-        x.new_empty(*leading, cols, dtype=torch.float8_e4m3fn),
-        x.new_empty(*leading, blocks(cols), dtype=torch.float32),
-    )
+    return empty(x, (*leading, cols), torch.float8_e4m3fn), empty(x, (*leading, blocks(cols)), torch.float32)
 
 
 def _run(x: Tensor, forced: str | None) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from tuner.kernels.grouped import signature
 from tuner.kernels.grouped.checks import Scaling, call_shape
 from tuner.kernels.rows.geometry import span
 from tuner.runtime.dispatch import Dispatcher
+from tuner.runtime.torch_ops import empty
 from tuner.spec import registry
 from tuner.spec.dtypes import dtype_name, torch_dtype
 
@@ -72,6 +73,7 @@ def _apart(tensor: Tensor, out: Tensor) -> Tensor:
 def run(
     kind: str, inputs: Inputs, out: Tensor | None, options: Options, constants: Any, scaling: Scaling | None
 ) -> list[Tensor]:
+    """Empty `constants` stand for the defaults, which a compiled call then need not guard."""
     x, w, offsets, preact, bias, alpha, prob, gather = inputs
     x_shape, w_shape, dtype = x.shape, w.shape, x.dtype
     offsets_shape = None if offsets is None else offsets.shape
@@ -104,10 +106,10 @@ def run(
         shape = call_shape(kind, inputs, out, *options[:4], scaling)
         launch = dispatcher.plan(key, shape, x.device, forced)
 
-    names = options[2]
+    names, constants = options[2], constants or signature.DEFAULT_CONSTANTS
     forms = _known_forms(kind, names, rows, x_shape[1], w_shape, offsets_shape, dtype, out_dtype)
     if out is None:
-        out = x.new_empty(*forms[0][0]) if scaling is None else x.new_empty(*forms[0][0], dtype=forms[0][1])
+        out = empty(x, *forms[0])
     else:
         torch.autograd.graph.increment_version(out)
         x, w = _apart(x, out), _apart(w, out)
@@ -128,4 +130,4 @@ def run(
 
 
 def allocate(x: Tensor, forms: list[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
-    return [x.new_empty(*shape, dtype=dtype) for shape, dtype in forms]
+    return [empty(x, *form) for form in forms]

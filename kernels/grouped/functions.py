@@ -18,7 +18,7 @@ from tuner.kernels.grouped.calls import call
 from tuner.kernels.grouped.checks import read_constants, read_out_dtype
 from tuner.kernels.grouped.eager import Inputs, Options
 from tuner.kernels.grouped.gradients import call_with_gradients, group_sums
-from tuner.kernels.grouped.signature import DEFAULT_CONSTANTS, NAMES, results
+from tuner.kernels.grouped.signature import NAMES, results
 from tuner.runtime.torch_ops import config_text, refuse_gradients
 from tuner.spec.config import Config
 from tuner.spec.errors import InputError
@@ -29,14 +29,22 @@ def _plain_options(ep: int, config: Config | None) -> Any:
 
 
 def _call_fp8(
-    kind: str, inputs: Inputs, out: Tensor | None, options: Options, constants: Any, *fp8: Any
+    kind: str,
+    inputs: Inputs,
+    out: Tensor | None,
+    options: Options,
+    constants: Any,
+    x_scale: Tensor | None,
+    w_scale: Tensor | None,
+    dtype: torch.dtype | None,
+    columnwise: bool,
+    amax: bool,
 ) -> list[Tensor]:
-    x_scale, w_scale, out_dtype, columnwise, amax = fp8
     if torch.is_grad_enabled():
         given = [tensor for tensor in (*inputs, out, x_scale, w_scale) if isinstance(tensor, Tensor)]
         refuse_gradients(f"{NAMES[kind]} in FP8", *given)
     activation, layout, names, ep, forced = options
-    out_dtype = read_out_dtype(out_dtype, out)
+    out_dtype = read_out_dtype(dtype, out)
     wanted = dict.fromkeys(names, True) | {"out_dtype": out_dtype, "columnwise": columnwise, "amax": amax}
     options = (activation, layout, results(wanted), ep, forced)
     return call(kind, inputs, out, options, constants, (x_scale, w_scale, out_dtype))
@@ -75,7 +83,7 @@ def grouped_gemm_glu(
     `x` is (rows, K) and `w` is (E, 2N, K). Returns (rows, N), and with `return_preact` also the
     pre-activation (rows, 2N).
     """
-    constants = DEFAULT_CONSTANTS
+    constants: Any = ()
     if not (glu_alpha is linear_offset is clamp is None):
         constants = read_constants(activation, glu_alpha, linear_offset, clamp)
     names = ("out", "preact") if return_preact else ("out",)
@@ -103,7 +111,7 @@ def grouped_gemm(
 ) -> Tensor:
     """prob · (alpha · x·wᵀ + bias) with the row's expert. `x` is (rows, K) and `w` is (E, N, K)."""
     inputs = (x, w, offsets, None, bias, alpha, prob, gather)
-    return call_with_gradients("plain", inputs, out, _plain_options(ep, config), DEFAULT_CONSTANTS)[0]
+    return call_with_gradients("plain", inputs, out, _plain_options(ep, config), ())[0]
 
 
 def grouped_gemm_quant(
@@ -127,7 +135,7 @@ def grouped_gemm_quant(
     """`grouped_gemm` on block-scaled e4m3 operands. `prob` is a scale for each row."""
     inputs = (x, w, offsets, None, bias, alpha, prob, gather)
     fp8 = (x_scale, w_scale, out_dtype, return_columnwise, return_amax)
-    return _one_or_all(_call_fp8("quant", inputs, out, _plain_options(ep, config), DEFAULT_CONSTANTS, *fp8))
+    return _one_or_all(_call_fp8("quant", inputs, out, _plain_options(ep, config), (), *fp8))
 
 
 def grouped_gemm_dglu(
@@ -161,7 +169,7 @@ def grouped_gemm_dglu(
     those that are asked for: `prob`'s in float32, `bias`'s, and the forward result, recomputed.
     """
     refuse_gradients("grouped_gemm_dglu", dy, w, preact, alpha, prob)
-    constants = DEFAULT_CONSTANTS
+    constants: Any = ()
     if not (glu_alpha is linear_offset is clamp is None):
         constants = read_constants(activation, glu_alpha, linear_offset, clamp)
     names = ("out",) + ("dprob",) * bool(return_dprob) + ("act",) * bool(return_act)
@@ -186,10 +194,10 @@ def grouped_gemm_wgrad(
     """dyᵀ·x over each expert's rows, as (E, N, K), for `x` (rows, K) and `dy` (rows, N)."""
     refuse_gradients("grouped_gemm_wgrad", x, dy)
     inputs = (x, dy, offsets, *(None,) * 5)
-    return call("wgrad", inputs, None, _plain_options(ep, config), DEFAULT_CONSTANTS)[0]
+    return call("wgrad", inputs, None, _plain_options(ep, config), ())[0]
 
 
 def gemm(a: Tensor, b: Tensor, *, out: Tensor | None = None, config: Config | None = None) -> Tensor:
     """a·b, for `a` (rows, K) and `b` (K, N)."""
     refuse_gradients("gemm", a, b, out)
-    return call("dense", (a, b, *(None,) * 6), out, _plain_options(1, config), DEFAULT_CONSTANTS)[0]
+    return call("dense", (a, b, *(None,) * 6), out, _plain_options(1, config), ())[0]

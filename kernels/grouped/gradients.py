@@ -8,6 +8,7 @@ from torch import Tensor
 from tuner.kernels.grouped.calls import call
 from tuner.kernels.grouped.eager import Inputs, Options
 from tuner.kernels.grouped.reference import activate, gathered, preact_gradient
+from tuner.kernels.grouped.signature import DEFAULT_CONSTANTS
 from tuner.spec.errors import InputError
 
 
@@ -29,7 +30,7 @@ class _Differentiable(torch.autograd.Function):
         ctx.ep = ep
         names = ("out", "preact") if kind == "glu" else ("out",)
         results = call(kind, inputs, None, (activation, layout, names, ep, forced), constants)
-        ctx.gate = (activation, layout, constants) if kind == "glu" else None
+        ctx.gate = (activation, layout, constants or DEFAULT_CONSTANTS) if kind == "glu" else None
         ctx.save_for_backward(*inputs[:3], *inputs[4:], results[1] if kind == "glu" else None)
         ctx.set_materialize_grads(False)
         return tuple(results)

@@ -72,6 +72,7 @@ class Product(Operator):
         for name in ("dtype", "out_dtype"):
             support.refuse_format(name, shape.get(name))
         problem = super().problem(shape)
+        # Not in `normalize`, which cannot tell a given "n" from dGLU's 16-bit default.
         if problem["dtype"] == "e4m3" and str(shape.get("w_major")).strip() == "n":
             problem = {**problem, "aligned": False}
         return problem

@@ -8,7 +8,7 @@ from torch import Tensor
 from tuner.kernels.grouped.checks import clamp_bounds
 from tuner.kernels.moe import passes
 from tuner.kernels.moe.checks import check_layer
-from tuner.kernels.moe.traced import traced_forward, traced_fp8
+from tuner.kernels.moe.traced import traced_forward, traced_inference
 from tuner.runtime.torch_ops import refuse_gradients
 
 
@@ -47,15 +47,14 @@ def moe_experts(
         "clamp": clamp_bounds(clamp),
         "ep": ep,
     }
+    inputs, tracing = (*tensors, gate_up_scale, down_scale), torch.compiler.is_compiling()
     if gate_up_scale is not None:
-        refuse_gradients("moe_experts in FP8", *tensors, gate_up_scale, down_scale)
-        if torch.compiler.is_compiling():
-            return traced_fp8(*tensors, gate_up_scale, down_scale, *options.values())
-        return passes.forward_fp8((*tensors, gate_up_scale, down_scale), options)
-    train = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])
-    if torch.compiler.is_compiling():
-        return traced_forward(*tensors, train, *options.values())[0]
-    return _Experts.apply(*tensors, options) if train else passes.forward(tensors, options, train)[0]
+        refuse_gradients("moe_experts in FP8", *inputs)
+    elif torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors]):
+        return (
+            traced_forward(*tensors, *options.values())[0] if tracing else _Experts.apply(*tensors, options)
+        )
+    return traced_inference(*inputs, *options.values()) if tracing else passes.infer(inputs, options)
 
 
 class _Experts(torch.autograd.Function):

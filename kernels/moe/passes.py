@@ -20,6 +20,11 @@ Options = dict[str, Any]
 """The keywords that `grouped_gemm_glu` and `grouped_gemm_dglu` share."""
 
 
+def infer(inputs: Sequence[Any], options: Options) -> Tensor:
+    """`inputs` end with the two scales of FP8 weights, or None for each."""
+    return forward(inputs[:7], options, False)[0] if inputs[7] is None else _forward_fp8(inputs, options)
+
+
 def forward(inputs: Sequence[Any], options: Options, train: bool) -> list[Tensor]:
     """The result, followed with `train` by what the backward pass needs besides the inputs."""
     x, gate_up, down, index, weights, gate_up_bias, down_bias = inputs
@@ -34,7 +39,7 @@ def forward(inputs: Sequence[Any], options: Options, train: bool) -> list[Tensor
     return [out] if preact is None else [out, offsets, tokens, rows, preact]
 
 
-def forward_fp8(inputs: Sequence[Any], options: Options) -> Tensor:
+def _forward_fp8(inputs: Sequence[Any], options: Options) -> Tensor:
     """Each token is quantised once, and the first product quantises its own result."""
     x, gate_up, down, index, weights, gate_up_bias, down_bias, gate_up_scale, down_scale = inputs
     offsets, tokens, rows = sort(index, gate_up.shape[0])

@@ -5,14 +5,16 @@ from torch import Tensor
 
 from tuner.kernels.moe.operators import MOE_COMBINE, MOE_SORT
 from tuner.runtime.dispatch import Dispatcher
+from tuner.runtime.torch_ops import empty
 from tuner.spec.dtypes import dtype_name
 
 _SORTS, _COMBINES = Dispatcher(MOE_SORT), Dispatcher(MOE_COMBINE)
 
 
 def empty_routing(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    offsets = index.new_empty(experts, dtype=torch.int32)
-    return offsets, offsets.new_empty(index.numel()), offsets.new_empty(index.shape)
+    (count, top_k), dtype = index.shape, torch.int32
+    offsets, tokens = empty(index, (experts,), dtype), empty(index, (count * top_k,), dtype)
+    return offsets, tokens, empty(index, (count, top_k), dtype)
 
 
 def sort(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,7 +36,7 @@ def sort(index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 def combine(y: Tensor, rows: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
     """For each token, the sum of its rows of `y` that are in a group, weighted if `weights` are given."""
     (count, top_k), cols = rows.shape, y.shape[1]
-    out = y.new_empty(count, cols)
+    out = empty(y, (count, cols), y.dtype)
     if not count:
         return out
     signature = ((count - 1).bit_length(), top_k, cols, y.dtype, y.device)

@@ -17,16 +17,17 @@ _INPUTS = (
     "Tensor? gate_up_bias, Tensor? down_bias"
 )
 _OPTIONS = "str activation, str layout, float? glu_alpha, float? linear_offset, float[]? clamp, int ep"
+_OPTION_NAMES = [part.split()[1] for part in _OPTIONS.split(",")]
 
 
 def _options(args: tuple[Any, ...]) -> passes.Options:
-    return dict(zip((part.split()[1] for part in _OPTIONS.split(",")), args[-6:], strict=True))
+    return dict(zip(_OPTION_NAMES, args[-6:], strict=True))
 
 
 def _fake_forward(*args: Any) -> list[Tensor]:
-    x, gate_up, index, train = args[0], args[1], args[3], args[7]
-    made = [*empty_routing(index, gate_up.shape[0]), x.new_empty(index.numel(), gate_up.shape[1])]
-    return [x.new_empty(x.shape), *(made if train else [])]
+    x, gate_up, index = args[0], args[1], args[3]
+    preact = x.new_empty(index.numel(), gate_up.shape[1])
+    return [x.new_empty(x.shape), *empty_routing(index, gate_up.shape[0]), preact]
 
 
 def _empty_gradient(tensor: Tensor) -> Tensor:
@@ -51,24 +52,25 @@ def _fake_backward(dout: Tensor, needs: list[bool], *args: Any) -> list[Tensor]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(*inputs[:7], *output[1:])
     ctx.set_materialize_grads(False)
-    ctx.options = inputs[8:]
+    ctx.options = inputs[7:]
     ctx.needs = [given is not None and given.requires_grad for given in inputs[:7]]
 
 
 def _differentiate(ctx: Any, douts: list[Tensor]) -> tuple[Any, ...]:
     gradients = iter(_traced_backward(douts[0], ctx.needs, *ctx.saved_tensors, *ctx.options))
-    return *(next(gradients) if needed else None for needed in ctx.needs), *[None] * 7
+    return *(next(gradients) if needed else None for needed in ctx.needs), *[None] * len(ctx.options)
 
 
-traced_forward = define(
-    f"moe_experts({_INPUTS}, bool train, {_OPTIONS}) -> Tensor[]",
-    lambda *args: passes.forward(args[:7], _options(args), args[7]),
-    _fake_forward,
-)
-traced_fp8 = define(
-    f"moe_experts_fp8({_INPUTS}, Tensor gate_up_scale, Tensor down_scale, {_OPTIONS}) -> Tensor",
-    lambda *args: passes.forward_fp8(args[:9], _options(args)),
+# Inference has an op of its own, as the autograd wrapper costs more than the layer's own Python.
+traced_inference = define(
+    f"moe_experts({_INPUTS}, Tensor? gate_up_scale, Tensor? down_scale, {_OPTIONS}) -> Tensor",
+    lambda *args: passes.infer(args[:9], _options(args)),
     lambda x, *_: x.new_empty(x.shape),
+)
+traced_forward = define(
+    f"moe_experts_forward({_INPUTS}, {_OPTIONS}) -> Tensor[]",
+    lambda *args: passes.forward(args[:7], _options(args), train=True),
+    _fake_forward,
 )
 _traced_backward = define(
     f"moe_experts_backward(Tensor dout, bool[] needs, {_INPUTS}, Tensor offsets, Tensor tokens, Tensor rows, "

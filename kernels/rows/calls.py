@@ -15,7 +15,7 @@ from torch import Tensor
 from tuner.kernels.rows import checks, geometry
 from tuner.kernels.rows.operators import ELEMENTWISE, ROPE, Reduction
 from tuner.runtime.dispatch import MAX_SIGNATURES, Dispatcher
-from tuner.runtime.torch_ops import refuse_gradients
+from tuner.runtime.torch_ops import allocator, refuse_gradients
 from tuner.spec.dtypes import dtype_name
 from tuner.spec.errors import InputError
 from tuner.spec.operator import Launch, Operator
@@ -37,17 +37,6 @@ def _look(tensor: Tensor) -> Hashable:
 
 def _nothing(*args: Any) -> None:
     """The launch for an empty output."""
-
-
-def _allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
-    """Makes contiguous outputs: on the current GPU as Inductor's code does, which skips the dispatcher."""
-    anywhere = partial(torch.empty, shape, dtype=dtype, device=device)
-    if device.type != "cuda":
-        return anywhere
-    layout = tuple(shape), anywhere(device="meta").stride(), dtype
-    here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    index, current = device.index, torch._C._cuda_getDevice
-    return lambda: here(*layout) if current() == index else anywhere()
 
 
 class _Signatures(dict[Hashable, tuple[Launch, Any]]):
@@ -114,7 +103,7 @@ class ReductionCalls:
         if entry is None:
             launch = self._plan(out, x, residual, weight, bias, scale, forced)
             makes = out is None and self._allocates
-            entry = self._known.keep(signature, launch, makes and _allocator(x.shape, x.dtype, x.device))
+            entry = self._known.keep(signature, launch, makes and allocator(x.shape, x.dtype, x.device))
         launch, allocate = entry
         if allocate:
             out = allocate()
@@ -200,7 +189,7 @@ def run_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, forced: str
         checks.check_rope(x, cos, sin)
         raise
     launch, allocate = _ROPE.get(signature) or _ROPE.keep(
-        signature, _plan_rope(x, cos, sin, interleaved, forced), _allocator(x.shape, x.dtype, x.device)
+        signature, _plan_rope(x, cos, sin, interleaved, forced), allocator(x.shape, x.dtype, x.device)
     )
     out = allocate()
     launch(out, x, cos, sin)
@@ -243,7 +232,7 @@ def run_elementwise(fn: str, tensors: Sequence[Tensor], forced: str | None) -> T
 def _plan_elementwise(fn: str, tensors: Sequence[Tensor], forced: str | None) -> tuple[Launch, Any]:
     size, dtype = checks.elementwise_result(tensors)
     refuse_gradients("elementwise", *tensors)
-    allocate = _allocator(size, dtype, tensors[0].device)
+    allocate = allocator(size, dtype, tensors[0].device)
     if not size.numel():
         return _nothing, allocate
     dims = geometry.broadcast_dims(size, tensors)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Real
+from types import BuiltinFunctionType
 from typing import Any
 
 from tuner.kernels.rows.expression import ARITY
@@ -13,13 +14,20 @@ from tuner.spec.errors import InputError
 
 
 def trace(fn: Callable[..., Any], inputs: int) -> str:
-    """This runs at every call, so a changed closure or global is never served an old kernel."""
+    """A Python function runs at every call, so a changed closure or global is never served an old kernel."""
+    return (_trace_once if type(fn) is BuiltinFunctionType else _trace)(fn, inputs)
+
+
+def _trace(fn: Callable[..., Any], inputs: int) -> str:
     steps: list[str] = []
     symbols = [Symbol(steps, f"x{index}") for index in range(inputs)]
     result = fn(*symbols)
     if not steps or not isinstance(result, Symbol) or result.name != f"t{len(steps) - 1}":
         steps.append(f"positive {_word(result)}")
     return ";".join(steps)
+
+
+_trace_once = lru_cache(maxsize=256)(_trace)
 
 
 def _word(value: Any) -> str:

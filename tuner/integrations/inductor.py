@@ -127,7 +127,7 @@ def _product(kind: str, operands: tuple[Any, ...], orders: tuple[Any, ...]) -> _
 
     def build() -> Node:
         inputs = [_call(graph, aten.permute.default, node, order) if order else node for node, order in pairs]
-        options = (None, None, "out", 1, None, list(signature.DEFAULT_CONSTANTS))
+        options: tuple[Any, ...] = (None, None, "out", 1, None, [])
         results = _call(graph, getattr(torch.ops.tuner, name).default, *inputs, *[None] * 5, *options)
         return _call(graph, operator.getitem, results, 0)
 

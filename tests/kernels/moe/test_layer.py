@@ -178,10 +178,11 @@ def test_the_traced_ops_give_the_shapes_and_strides_that_they_declare(gpt_oss):
     args = inputs("cpu", gpt_oss)
     tensors = [args.get(name) for name in [*list(args)[:5], "gate_up_bias", "down_bias"]]
     options = ("swiglu", "halves", None, None, None, 1)
-    out, *made = torch.ops.tuner.moe_experts(*tensors, True, *options)
+    out, *made = torch.ops.tuner.moe_experts_forward(*tensors, *options)
     needs = [tensor is not None and tensor.is_floating_point() for tensor in tensors]
     for op, given in (
-        (torch.ops.tuner.moe_experts, (*tensors, True, *options)),
+        (torch.ops.tuner.moe_experts, (*tensors, None, None, *options)),
+        (torch.ops.tuner.moe_experts_forward, (*tensors, *options)),
         (torch.ops.tuner.moe_experts_backward, (out, needs, *tensors, *made, *options)),
     ):
         report = torch.library.opcheck(op, given, test_utils=("test_schema", "test_faketensor"))
