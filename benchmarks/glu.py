@@ -100,7 +100,7 @@ def measure(shape, heuristic, clock, tensors, rates):
     for call in calls.values():
         verifier.check(call, returns=True)
     floor = rates.floor_us(case.work)
-    samples = clock.time(calls, rounds=max(15, min(300, int(1e5 / floor))))
+    samples = clock.time(calls, **shape.timing | {"rounds": max(15, min(300, int(1e5 / floor)))})
     row = {"model": shape.model, "tokens": shape.tokens, "skew": shape.skew, "floor": floor}
     row |= {name: median(times) for name, times in samples.items()}
     row |= {"quack_tuning_s": tuning_s, "workspace_bytes": workspace_bytes(calls["tuned"])}

@@ -12,7 +12,6 @@ import json
 import multiprocessing
 import os
 import random
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
@@ -21,8 +20,8 @@ from statistics import geometric_mean, median
 
 import torch
 
-import tuner
 from benchmarks.glu import host_us
+from benchmarks.tuned import tune
 from tuner import ops
 from tuner.measure.clock import Clock
 from tuner.measure.failures import WrongResultError
@@ -171,12 +170,8 @@ def main():
     options = parser.parse_args()
     shapes = TABLE + STUDIED + HELD_OUT
     if not options.no_sweep:
-        with tempfile.TemporaryDirectory() as folder:
-            workload = Path(folder, "workload.json")
-            problems = [{"op": name, "rows": rows, "cols": cols} for name in NAMES for rows, cols in shapes]
-            workload.write_text(json.dumps(problems))
-            if not tuner.sweep(workload=workload, trials=options.trials).ok:
-                print("some buckets have no winner, and run their heuristic")
+        calls = [(name, {"rows": rows, "cols": cols}) for name in NAMES for rows, cols in shapes]
+        tune(calls, trials=options.trials)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(shapes), context) as pool:

@@ -19,7 +19,7 @@ from benchmarks.compiling import compile_all
 from benchmarks.shapes import TWENTY
 from tuner.db.connection import Database
 from tuner.db.entries import standing_entries
-from tuner.measure.clock import STEADY_S, Clock
+from tuner.measure.clock import SETTLED_S, Clock
 from tuner.measure.tensors import SeededTensors
 from tuner.measure.verify import Verifier
 from tuner.runtime import shipped
@@ -31,6 +31,7 @@ from tuner.spec.labels import bucket_label
 from tuner.spec.records import Key
 
 OWN, HEURISTIC, SMALLER, LARGER = "own", "heuristic", "half the size", "twice the size"
+TOKENS = [1 << power for power in range(14)]
 
 
 def runs_of_buckets(device):
@@ -40,10 +41,10 @@ def runs_of_buckets(device):
         yield glu, [{"experts": 8, "k": 256, "n": 128, "rows": 16 << step} for step in range(3)]
         yield norm, [{"cols": 1024, "rows": 64 << step} for step in range(3)]
         return
-    # Together they span 1 to 8,192 tokens.
-    for model, first in zip(TWENTY[::5], (128, 1, 32, 512), strict=True):
-        yield glu, [model.fields | {"rows": model.top_k * first << step} for step in range(5)]
-    yield norm, [{"cols": 4096, "rows": 128 << step} for step in range(5)]
+    for model in TWENTY[::5]:
+        yield glu, [model.fields | {"rows": model.top_k * tokens} for tokens in TOKENS]
+    for cols in (2880, 4096):
+        yield norm, [{"cols": cols, "rows": tokens} for tokens in TOKENS]
 
 
 def winners_by_bucket(arch):
@@ -74,8 +75,8 @@ def measure(op, problem, configs, clock, tensors):
     calls = {key: case.call(build(op, config, problem, device)) for key, config in distinct.items()}
     for call in calls.values():
         verifier.check(call)
-    hot = len(calls) > 1 and case.work.flops > 0
-    samples = clock.time(calls, rounds=40, warm_s=STEADY_S if hot else 0, before=verifier.restore)
+    hot = len(calls) > 1 and case.work.flops > 100 * case.work.bytes
+    samples = clock.time(calls, rounds=40, warm_s=SETTLED_S if hot else 0, before=verifier.restore)
     return {name: median(samples[config_key(config)]) for name, config in configs.items()}
 
 
