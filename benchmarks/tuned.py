@@ -16,9 +16,7 @@ def parser_for(description):
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--held-out", action="store_true", help="two other models")
-    parser.add_argument(
-        "--no-sweep", action="store_true", help="use the stored and shipped winners as they are"
-    )
+    parser.add_argument("--no-sweep", action="store_true", help="use the winners that there are")
     return parser
 
 
