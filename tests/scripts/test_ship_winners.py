@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+import tuner
 from scripts import ship_winners
 from tests.support.scale import OLD, SCALE, promote, winner
 from tuner.runtime import shipped
@@ -30,6 +31,13 @@ def test_every_shipped_winner_still_serves(arch, monkeypatch):
     assert import_file(path, None, force=False).promoted == len(whole) > 0
     assert {one: shipped.family(one) for one in whole.families} == whole.families
     assert [entry.key for entry in whole if not ship_winners.serves(entry)] == []
+
+
+@pytest.mark.parametrize("gpu", ["H100", "H200"])
+def test_a_new_user_is_tuned_with_no_sweep(gpu, monkeypatch):
+    monkeypatch.delenv("TUNER_SHIPPED")
+    promised = [one for part, *one in ship_winners.plan().values() if part in ("forward", "glu", "norms")]
+    assert {tuner.lookup(op.name, gpu=gpu, **problem).source for op, problem in promised} == {"tuned"}
 
 
 def test_the_plan_has_every_token_bucket_of_the_four_models():
