@@ -76,7 +76,7 @@ def test_one_graph_serves_every_bucket_and_its_ops_pass_opcheck(where, monkeypat
     torch.compiler.reset()
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for rows in (300, 5):
+        for rows in (300, 70, 5):
             same(compiled(*operands(where, rows)), everything(*operands(where, rows)))
     assert {op._opname for op in calls.seen} == set(ops.__all__) - {"elementwise"}
     # opcheck looks for changed arguments with allclose, which PyTorch lacks for FP8.
