@@ -4,7 +4,7 @@
 
 Winners come from the database and the package; the buckets that have none for this GPU are swept first.
 To compare with another model that the package lacks, run this there, and `tuner import` its export here.
-Every config is verified and timed again, in the middle of its bucket: a size that no search was timed at.
+Every config is verified and timed again, in the middle of its bucket, which its own final timed too.
 """
 
 import argparse
@@ -25,10 +25,10 @@ from tuner.measure.verify import Verifier
 from tuner.runtime import shipped
 from tuner.runtime.devices import describe
 from tuner.runtime.kernel_cache import build
+from tuner.search.jobs import key_for
 from tuner.spec import registry
 from tuner.spec.config import config_key
 from tuner.spec.labels import bucket_label
-from tuner.spec.records import Key
 
 OWN, HEURISTIC, SMALLER, LARGER = "own", "heuristic", "half the size", "twice the size"
 TOKENS = [1 << power for power in range(14)]
@@ -116,7 +116,7 @@ def main():
     print(f"{device.name}: the own winner's time, and the others' over it")
     for op, problem, configs in plans:
         us = measure(op, problem, configs, clock, tensors)
-        label = bucket_label(Key(op.name, op.version, device.arch, device.name, op.bucket(problem)))
+        label = bucket_label(key_for(op, problem, device))
         others = ", ".join(f"{name} {time / us[OWN]:.3f}" for name, time in us.items() if name != OWN)
         print(f"{label}: {us[OWN]:.1f} us; {others}", flush=True)
         rows.append({"op": op.name, "problem": problem, "us": us})
