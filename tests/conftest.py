@@ -1,8 +1,22 @@
+import os
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 pytest_plugins = ["tests.support.fixtures"]
+
+
+def pytest_configure():
+    """Every test uses Triton's own assembler, whichever tests came before it.
+
+    Inductor's first compile points an unset TRITON_PTXAS_PATH at any `ptxas` that came with PyTorch. Triton
+    reads the version for its cache keys only once, so a test's process and its workers could then disagree.
+    """
+    if (triton := find_spec("triton")) and triton.origin:
+        ptxas = Path(triton.origin).parent / "backends" / "nvidia" / "bin" / "ptxas"
+        os.environ.setdefault("TRITON_PTXAS_PATH", str(ptxas))
 
 
 def pytest_collection_modifyitems(items):
