@@ -2,7 +2,7 @@
 
 One persistent, warp-specialised main loop serves all six products. A binary's `Traits` are a tile shape, an
 operand format and an epilogue. Sizes, strides, `stages`, `band` and `dynamic` are run-time values, so one
-binary serves every model and bucket. A new format is an entry in `FORMATS` and a module in `loaders`.
+binary serves every model and bucket. A new format is an entry in `parts.FORMATS` and a module in `loaders`.
 
 The producer finds each tile with the `scheduler`, and fills the `ring` with TMA, or with `cp.async` for
 gathered rows. The consumers multiply its stages, and store through the `buffered` or the `direct` epilogue.

@@ -18,7 +18,8 @@ from tuner.kernels.grouped.hopper.activation import preact_vectors
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
 from tuner.kernels.grouped.hopper.epilogue import Inputs, Vector, address, read, rows_left, thread
 from tuner.kernels.grouped.hopper.loaders import widening
-from tuner.kernels.grouped.hopper.traits import ROW_SCALES, Traits
+from tuner.kernels.grouped.hopper.smem import ROW_SCALES
+from tuner.kernels.grouped.hopper.traits import Traits
 
 
 class Piece(NamedTuple):
@@ -47,7 +48,10 @@ def _prob_address(t: Traits, wg: Int32, row: Int32) -> Int32:
 
 def _element(t: Traits, wg: Int32, row: Int32, column: Int32, output: int = 0) -> Int32:
     """A shared address in the buffer, whose outputs are the result, and maybe the gates and the ups."""
-    return epilogue.buffer(t, wg, row * t.buffer_pitch, 2 * column) + output * t.buffer_rows * t.buffer_pitch
+    return (
+        epilogue.buffer(t, wg, row * t.smem.buffer_pitch, 2 * column)
+        + output * t.smem.buffer_rows * t.smem.buffer_pitch
+    )
 
 
 def _vector_place(t: Traits) -> tuple[Int32, Int32, int]:
@@ -108,7 +112,7 @@ def finish(
 
 def _fill(t: Traits, wg: Int32, pieces: Iterable[Piece]) -> None:
     for start, subtile, output, matrices in pieces:
-        row = (cute.arch.lane_idx() & (8 * len(matrices) - 1)) + start % t.buffer_rows
+        row = (cute.arch.lane_idx() & (8 * len(matrices) - 1)) + start % t.smem.buffer_rows
         ptx.store_transposed(_element(t, wg, row, warp_column(t, subtile), output), matrices)
 
 
@@ -121,7 +125,7 @@ def _drain(t: Traits, a: Arguments, part: Tile, wg: Int32, rows: range) -> None:
         targets += [(a.preact, place) for place in preact_vectors(t, a, column)]
     inside = row & (t.tile.m - 1) if step > t.tile.m else row
     sources = [_element(t, wg, inside, offset, output) for output in range(len(targets))]
-    skips = range(0, len(rows) * t.buffer_pitch, step * t.buffer_pitch)
+    skips = range(0, len(rows) * t.smem.buffer_pitch, step * t.smem.buffer_pitch)
     loaded = [[ptx.load("shared", source + skip, 4) for source in sources] for skip in skips]
     for start, vectors in zip(rows[::step], loaded, strict=True):
         if t.epilogue.preact and t.layout == "interleaved":
@@ -134,7 +138,7 @@ def _drain(t: Traits, a: Arguments, part: Tile, wg: Int32, rows: range) -> None:
 
 
 def _passes(t: Traits) -> range:
-    return range(0, t.buffer_rows, _vector_place(t)[2])
+    return range(0, t.smem.buffer_rows, _vector_place(t)[2])
 
 
 def _fetch_preact(t: Traits, a: Arguments, part: Tile, first: Any) -> list[list[Int32]]:
@@ -157,7 +161,7 @@ def _drain_gradient(t: Traits, a: Arguments, part: Tile, wg: Int32, first: Int32
         ptx.load("shared", _prob_address(t, wg, first + row), 1, Float32) if t.epilogue.prob else None
         for row in rows
     ]
-    following, shares = _fetch_preact(t, a, part, first + t.buffer_rows), []
+    following, shares = _fetch_preact(t, a, part, first + t.smem.buffer_rows), []
     epilogue.sync_buffer(wg)  # The buffer and `prob` are free again.
     for row, rounded, prob, saved in zip(rows, words, probs, preact, strict=True):
         left, values = rows_left(a, part, first + row, column), ptx.unpack(t.epilogue.half, rounded)
@@ -185,12 +189,12 @@ def _store_gradient(t: Traits, a: Arguments, sums: Any, part: Tile, inputs: Inpu
     preact = _fetch_preact(t, a, part, 0)
 
     def pass_through(turn: Int32, preact: Any) -> Any:
-        for number, own in groupby(pieces, lambda piece: piece.start // t.buffer_rows):
+        for number, own in groupby(pieces, lambda piece: piece.start // t.smem.buffer_rows):
             when(turn == number, partial(_fill, t, wg, list(own)))
         epilogue.sync_buffer(wg)
-        return _drain_gradient(t, a, part, wg, turn * t.buffer_rows, preact)
+        return _drain_gradient(t, a, part, wg, turn * t.smem.buffer_rows, preact)
 
-    loop((part.rows + t.buffer_rows - 1) >> (t.buffer_rows.bit_length() - 1), pass_through, preact)
+    loop((part.rows + t.smem.buffer_rows - 1) >> (t.smem.buffer_rows.bit_length() - 1), pass_through, preact)
     for i in range(cute.size(sums)):  # Or the compiler would keep their values for the next tile's WGMMAs.
         sums[i] = ptx.undefined()
 
@@ -202,8 +206,8 @@ def _store_result(
     _share_prob(t, inputs, wg)
     # Rows past the tile's end are skipped in runs this long: shorter ones would leave the pipelines idle.
     run = max(32, 64 // t.subtiles)
-    for first in range_constexpr(0, t.tile.m, t.buffer_rows):
-        end = min(first + t.buffer_rows, t.tile.m)
+    for first in range_constexpr(0, t.tile.m, t.smem.buffer_rows):
+        end = min(first + t.smem.buffer_rows, t.tile.m)
         if first < part.rows:
             epilogue.sync_buffer(wg)  # `prob` is in place, and every warp has finished reading the buffer.
             for start in range_constexpr(first, end, run):

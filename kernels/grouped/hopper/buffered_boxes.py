@@ -10,7 +10,8 @@ from cutlass import Constexpr, Int32, Int64, cute, range_constexpr
 from tuner.kernels.grouped.hopper import buffered, epilogue, operands, ptx
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
 from tuner.kernels.grouped.hopper.epilogue import Inputs
-from tuner.kernels.grouped.hopper.traits import BOX, STORED_ROWS, Traits
+from tuner.kernels.grouped.hopper.parts import BOX, STORED_ROWS
+from tuner.kernels.grouped.hopper.traits import Traits
 
 load_inputs = buffered.load_inputs
 

@@ -15,11 +15,12 @@ from tuner.kernels.grouped.hopper import (
     operands,
     ptx,
     ring,
-    traits,
+    smem,
 )
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
+from tuner.kernels.grouped.hopper.parts import BOX
 from tuner.kernels.grouped.hopper.ring import State
-from tuner.kernels.grouped.hopper.traits import BOX, Traits
+from tuner.kernels.grouped.hopper.traits import Traits
 
 
 @cute.jit
@@ -110,18 +111,18 @@ def _clear_excess(t: Constexpr[Traits], wg: Int32, stage: Int32, depth_left: Int
             for box in range_constexpr((t.tile.n + t.tile.m) // BOX):
                 ptx.store("shared", operands.address(t, stage) + box * (128 * BOX) + offset, [Int32(0)] * 4)
         cute.arch.fence_view_async_shared()
-        cute.arch.barrier(barrier_id=traits.TILE_BARRIERS + first_wg, number_of_threads=threads)
+        cute.arch.barrier(barrier_id=smem.TILE_BARRIERS + first_wg, number_of_threads=threads)
 
 
 @cute.jit
 def _pass_turn(wg: Int32, state: State) -> None:
     """Give the tensor cores to the other warpgroup, with its place in the ring."""
     if epilogue.thread() == 0:
-        ptx.store("shared", ring.shared(traits.HANDOFFS + 8 * (1 - wg)), state)
-    cute.arch.barrier_arrive(barrier_id=traits.PINGPONG_BARRIERS + 1 - wg, number_of_threads=256)
+        ptx.store("shared", ring.shared(smem.HANDOFFS + 8 * (1 - wg)), state)
+    cute.arch.barrier_arrive(barrier_id=smem.PINGPONG_BARRIERS + 1 - wg, number_of_threads=256)
 
 
 def _take_turn(wg: Int32) -> State:
-    cute.arch.barrier(barrier_id=traits.PINGPONG_BARRIERS + wg, number_of_threads=256)
-    words = ptx.load("shared", ring.shared(traits.HANDOFFS + 8 * wg), 2)
+    cute.arch.barrier(barrier_id=smem.PINGPONG_BARRIERS + wg, number_of_threads=256)
+    words = ptx.load("shared", ring.shared(smem.HANDOFFS + 8 * wg), 2)
     return State(*map(cute.arch.make_warp_uniform, words))

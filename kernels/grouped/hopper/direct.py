@@ -12,11 +12,13 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from tuner.kernels.common.vectors import when
-from tuner.kernels.grouped.hopper import boxes, dglu, epilogue, ptx, quantise
+from tuner.kernels.grouped.hopper import dglu, direct_boxes, epilogue, ptx, quantise
 from tuner.kernels.grouped.hopper.activation import gates_and_ups, preact_vectors
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
 from tuner.kernels.grouped.hopper.epilogue import Inputs, Vector, read
-from tuner.kernels.grouped.hopper.traits import BOX, SUMS_PITCH, Traits
+from tuner.kernels.grouped.hopper.parts import BOX
+from tuner.kernels.grouped.hopper.smem import SUMS_PITCH
+from tuner.kernels.grouped.hopper.traits import Traits
 
 
 def _own_rows(t: Traits) -> range:
@@ -115,14 +117,14 @@ def _store_rows(results: _Results, wg: Int32, rows: range) -> None:
                 for vector in block:
                     epilogue.store_vector(t, a.out, vector)
     if t.stores_boxes:
-        boxes.store(t, a, part, blocks, wg, 32 * rows[0])
+        direct_boxes.store(t, a, part, blocks, wg, 32 * rows[0])
     if t.epilogue.amax:
         quantise.raise_amax(a, part, maxima)
 
 
 def _transposed(t: Traits, accumulators: cute.Tensor, wg: Int32) -> list[Float32]:
     """The sums of this thread's row, in the order in which a tile that is not swapped holds them."""
-    lane, start = cute.arch.lane_idx(), epilogue.buffer(t, wg, t.maxima_bytes)
+    lane, start = cute.arch.lane_idx(), epilogue.buffer(t, wg, t.smem.maxima_bytes)
     target = start + 2 * (lane & 3) * SUMS_PITCH + 4 * (16 * (epilogue.thread() >> 5) + (lane >> 2))
     epilogue.sync_buffer(wg)  # Every warp has read the previous tile's.
     for place in range(t.tile.m // 2):

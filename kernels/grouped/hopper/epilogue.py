@@ -9,7 +9,8 @@ from tuner.kernels.common.vectors import TYPES, choose, memory
 from tuner.kernels.grouped.hopper import ptx, ring
 from tuner.kernels.grouped.hopper.activation import activate, preact_column
 from tuner.kernels.grouped.hopper.arguments import Arguments, SmallInput, Tile
-from tuner.kernels.grouped.hopper.traits import BUFFER_BARRIERS, Traits
+from tuner.kernels.grouped.hopper.smem import BUFFER_BARRIERS
+from tuner.kernels.grouped.hopper.traits import Traits
 
 
 class Inputs(NamedTuple):
@@ -36,7 +37,7 @@ def thread() -> Int32:
 
 def buffer(t: Traits, wg: Int32, *offsets: Int32) -> Int32:
     """The shared address of the byte of a warpgroup's buffer that the offsets add up to."""
-    return ring.shared(sum(offsets, t.buffers_start + wg * t.buffer_bytes))
+    return ring.shared(sum(offsets, t.smem.buffers_start + wg * t.smem.buffer_bytes))
 
 
 def sync_buffer(wg: Int32) -> None:

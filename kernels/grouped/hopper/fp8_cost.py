@@ -6,8 +6,8 @@ Its tiles are done in half the time, so the producer's work for each, and the la
 from math import ceil
 
 from tuner.kernels.grouped.estimates import blend, expert_classes, likely_waves
+from tuner.kernels.grouped.hopper.parts import BOX, FEW_ROWS
 from tuner.kernels.grouped.hopper.space import geometry
-from tuner.kernels.grouped.hopper.traits import BOX, FEW_ROWS
 from tuner.kernels.grouped.signature import EPILOGUE_VALUES
 from tuner.spec.config import Config
 from tuner.spec.device import Device

@@ -13,7 +13,8 @@ from cutlass import Constexpr, Int32, Int64, cute, range_constexpr
 
 from tuner.kernels.grouped.hopper import operands, ptx
 from tuner.kernels.grouped.hopper.arguments import Arguments, Gathered, Tile
-from tuner.kernels.grouped.hopper.traits import BOX, Traits
+from tuner.kernels.grouped.hopper.parts import BOX
+from tuner.kernels.grouped.hopper.traits import Traits
 
 _PASSES = BOX // 16
 """Over a stage of a weight gradient."""
@@ -84,7 +85,7 @@ def copy(t: Traits, a: Arguments, tile: Tile, stage: Int32, k: Int32, held: Held
     elif t.gathered == "x":
         _copy_boxes(t, tile, stage, held.sources, a.gathered.columns, 0, t.tile.n)
     else:
-        _copy_boxes(t, tile, stage, held.sources, tile.first_row + tile.rows, t.x_line, t.tile.m)
+        _copy_boxes(t, tile, stage, held.sources, tile.first_row + tile.rows, t.smem.x_line, t.tile.m)
 
 
 @cute.jit
@@ -92,7 +93,7 @@ def _copy_rows(t: Constexpr[Traits], a: Arguments, tile: Tile, stage: Int32, k: 
     row, vector = _place()
     rows_left = tile.rows - row
     for k_block in range_constexpr(t.k_blocks):
-        target = _target(t, stage, k_block, t.x_line)
+        target = _target(t, stage, k_block, t.smem.x_line)
         # A copy whose size varies takes several more instructions, so the zeros past K have their own loop.
         if k + t.format.k_block // 8 * (8 * k_block + vector) < a.x.shape[1]:
             for first in range_constexpr(0, t.tile.m, 16):

@@ -8,9 +8,9 @@ from cutlass.experimental.cuda.tensor_map import TensorMap
 
 from tuner.kernels.common.vectors import TYPES
 from tuner.kernels.grouped.hopper import (
-    boxes,
     buffered_boxes,
     consumer,
+    direct_boxes,
     gathered,
     loaders,
     operands,
@@ -117,13 +117,13 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
             gathered.describe(t, x, w) if const_expr(bool(t.gathered)) else None,
         )  # fmt: skip
         w_map, x_map = loaders.of(t).map_weights(t, w), operands.map_rows(t, x, box_rows)
-        storing = boxes if const_expr(t.format.scaled) else buffered_boxes
+        storing = direct_boxes if const_expr(t.format.scaled) else buffered_boxes
         out_map = storing.map_result(out) if const_expr(t.stores_boxes) else None
         _grouped_gemm(t, a, w_map, x_map, out_map).launch(
             grid=(blocks, 1, 1),
             block=(t.tile.threads, 1, 1),
             cluster=(t.tile.cluster_size, 1, 1) if const_expr(t.tile.cluster_size > 1) else None,
-            smem=t.stages_start + stages * t.stage_bytes,
+            smem=t.smem.stages_start + stages * t.smem.stage_bytes,
             min_blocks_per_mp=1,
             stream=stream,
             use_pdl=True,
@@ -153,7 +153,7 @@ def build(**params: Any) -> tuple[Any, list[Any]]:
         (Float32(0),) * 4 if e.activation == "swiglu_clamped" else None,
         fake(2, 1) if e.act else None,
         fake(2, 1, Float32) if e.dprob else None,
-        scaled if t.format.scaled else (Int64(0),) * len(t.tables) or None,
+        scaled if t.format.scaled else (Int64(0),) * len(t.smem.tables) or None,
         Int64(0),
         *Routing(Int64(0), Int32(0), Int32(0), Int64(0)),
         *[Int32(0)] * 6,

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tuner.kernels.grouped import signature
 from tuner.kernels.grouped.hopper.padding import through_copies
-from tuner.kernels.grouped.hopper.traits import BOX, Traits
+from tuner.kernels.grouped.hopper.parts import BOX
+from tuner.kernels.grouped.hopper.traits import Traits
 from tuner.spec.config import Config
 from tuner.spec.device import Device
 from tuner.spec.operator import Launch
@@ -38,8 +39,8 @@ def bind(t: Traits, config: Config, problem: Problem, device: Device, compiled: 
     as_given = t.kind in ("glu", "plain", "quant") and not (epilogue.columnwise or epilogue.amax)
     joins = t.joins and as_given and problem["aligned"] and not dynamic
     # Early blocks go wherever there is room, and two on one multiprocessor would each run at half speed.
-    over_half = (device.smem_bytes // 2 + 1024 - t.stages_start) // t.stage_bytes + 1
-    stages = config["stages"], max(config["stages"], min(over_half, t.most_stages))
+    over_half = (device.smem_bytes // 2 + 1024 - t.smem.stages_start) // t.smem.stage_bytes + 1
+    stages = config["stages"], max(config["stages"], min(over_half, t.smem.most_stages))
 
     def launch(a: signature.Arguments, views: tuple[Any, ...] = ()) -> None:
         x, w, w_scale, out, dprob = views or (a.x, a.w, a.w_scale, a.out, a.dprob)

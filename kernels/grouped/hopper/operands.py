@@ -11,7 +11,9 @@ from cutlass.experimental.cuda import tensor_map
 from tuner.kernels.common.vectors import TYPES
 from tuner.kernels.grouped.hopper import ptx, ring
 from tuner.kernels.grouped.hopper.arguments import Arguments
-from tuner.kernels.grouped.hopper.traits import BOX, MAX_STAGES, Traits
+from tuner.kernels.grouped.hopper.parts import BOX
+from tuner.kernels.grouped.hopper.smem import MAX_STAGES
+from tuner.kernels.grouped.hopper.traits import Traits
 
 
 def encode_map(tensor: cute.Tensor, dimensions: list[tuple[Any, Any, Any]]) -> Any:
@@ -48,11 +50,13 @@ def read_index(t: Traits, a: Arguments, row: Int32, limit: Int32) -> Int32:
 
 
 def address(t: Traits, stage: Any, k_block: int = 0) -> Int32:
-    return ring.shared(t.stages_start + (stage * t.k_blocks + k_block) * t.k_block_bytes)
+    return ring.shared(t.smem.stages_start + (stage * t.k_blocks + k_block) * t.smem.k_block_bytes)
 
 
 def weights_address(t: Traits, a: Arguments, stage: Int32, k_block: int = 0) -> Int32:
-    return address(t, a.stages) + stage * t.packed_bytes if t.format.weights else address(t, stage, k_block)
+    return (
+        address(t, a.stages) + stage * t.smem.packed_bytes if t.format.weights else address(t, stage, k_block)
+    )
 
 
 def _operand(t: Traits, offset: Any, rows: int, k_major: bool, span: int = BOX) -> cute.Tensor:
@@ -61,7 +65,10 @@ def _operand(t: Traits, offset: Any, rows: int, k_major: bool, span: int = BOX) 
     start = cute.make_ptr(element, address(t, 0) + offset, cute.AddressSpace.smem, assumed_align=1024)
     swizzled = cute.recast_ptr(start, cute.make_swizzle(3 if span == 64 else 2, 4, 3))
     shape = (rows if k_major else (span, rows // span), depth, MAX_STAGES * t.k_blocks)
-    stride = (*((depth, 1) if k_major else ((1, span * depth), span)), 8 * t.k_block_bytes // element.width)
+    stride = (
+        *((depth, 1) if k_major else ((1, span * depth), span)),
+        8 * t.smem.k_block_bytes // element.width,
+    )
     return cute.make_tensor(swizzled, cute.make_layout(shape, stride=stride))
 
 
@@ -71,7 +78,7 @@ def shared_weights(t: Traits, part: Any, span: int = BOX) -> cute.Tensor:
 
 
 def shared_rows(t: Traits, rows: int, first: int = 0) -> cute.Tensor:
-    return _operand(t, (t.x_line + first) * 128, rows, t.kind != "wgrad")
+    return _operand(t, (t.smem.x_line + first) * 128, rows, t.kind != "wgrad")
 
 
 def fragments(instruction: Any, a: cute.Tensor, b: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:

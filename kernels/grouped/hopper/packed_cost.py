@@ -6,8 +6,8 @@ Widening adds to the time of the WGMMAs, so even few rows keep a multiprocessor 
 from math import ceil
 
 from tuner.kernels.grouped.estimates import blend, expert_classes, likely_waves
+from tuner.kernels.grouped.hopper.parts import BOX
 from tuner.kernels.grouped.hopper.space import geometry
-from tuner.kernels.grouped.hopper.traits import BOX
 from tuner.kernels.grouped.signature import EPILOGUE_VALUES
 from tuner.spec.config import Config
 from tuner.spec.device import Device

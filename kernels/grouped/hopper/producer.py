@@ -127,14 +127,14 @@ def _load_weights(
     # Weights that no other tile reads should not push x out of L2.
     is_last_read = group.row_tiles == 1
     if t.format.weights:  # A stage may end inside a line, whose rest the next one needs.
-        is_last_read &= (t.weight_pitch == 128) & (a.x.shape[1] & 255 == 0)
+        is_last_read &= (t.smem.weight_pitch == 128) & (a.x.shape[1] & 255 == 0)
     policy = Int64(select_(is_last_read, Int64(ptx.EVICT_FIRST), Int64(ptx.EVICT_NORMAL)))
     barrier, box_rows, sharers = Int32(ring.full(stage).toint()), loaders.of(t).box_rows(t), t.multicast[0]
     issuers, own = (1, 0) if warp is None else (_issuers(t), warp * sharers)
     for first in range(0, t.tile.n // box_rows, sharers * issuers):
         box = first + own + (cute.arch.block_idx()[0] & (sharers - 1))
         for k_block in range(1 if t.format.weights else t.k_blocks):
-            target = operands.weights_address(t, a, stage, k_block) + box * (box_rows * t.weight_pitch)
+            target = operands.weights_address(t, a, stage, k_block) + box * (box_rows * t.smem.weight_pitch)
             at = loaders.of(t).box_coordinates(t, a, tile, box, k + k_block * t.format.k_block)
             ptx.tma_load(target, w_map, at, barrier, policy, sharers > 1)
 
@@ -152,13 +152,11 @@ def _load_boxes(t: Constexpr[Traits], a: Arguments, job: _Job, stage: Int32, k: 
     if k >= job.preloaded if const_expr(t.joins) else t.by_tma[0]:
         _load_weights(t, a, job.w_map, job.tile, job.group, stage, k, warp)
     if const_expr(t.by_tma[1]):
-        row, order = (
-            (warp * x_sharers + (rank & (x_sharers - 1))) * a.box_rows,
-            -1 if const_expr(t.kind == "wgrad") else 1,
-        )
+        row = (warp * x_sharers + (rank & (x_sharers - 1))) * a.box_rows
+        order = -1 if const_expr(t.kind == "wgrad") else 1
         while row < rows:
             for k_block in range_constexpr(t.k_blocks):
-                target = operands.address(t, stage, k_block) + (t.x_line + row) * 128
+                target = operands.address(t, stage, k_block) + (t.smem.x_line + row) * 128
                 at_row = [k + k_block * t.format.k_block, job.tile.first_row + row][::order]
                 ptx.tma_load(target, job.x_map, at_row, barrier, Int64(ptx.EVICT_NORMAL), x_sharers > 1)
             row += _issuers(t) * x_sharers * a.box_rows

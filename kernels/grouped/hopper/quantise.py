@@ -8,9 +8,10 @@ from cutlass import Float32, Int32, Int64, cute, select_
 
 from tuner.kernels.common import fp8
 from tuner.kernels.common.vectors import when
-from tuner.kernels.grouped.hopper import epilogue, ptx, ring, traits
+from tuner.kernels.grouped.hopper import epilogue, ptx, ring, smem
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
 from tuner.kernels.grouped.hopper.epilogue import Vector, address, buffer, if_inside
+from tuner.kernels.grouped.hopper.parts import FEW_ROWS
 from tuner.kernels.grouped.hopper.traits import Traits
 
 
@@ -26,8 +27,8 @@ def _largest_in_cluster(t: Traits, magnitude: Float32, turn: Int32, wg: Int32, r
     """
     blocks, block, slot = t.tile.cluster_size, cute.arch.lane_idx() & 3, turn & 1
     senders, rank = blocks * t.tile.parts, cute.arch.block_idx()[0] & (blocks - 1)
-    words, barrier = buffer(t, 0, 16 * (traits.FEW_ROWS * slot + row)), ring.maxima(slot)
-    expect = partial(cute.arch.mbarrier_arrive_and_expect_tx, barrier, 4 * senders * traits.FEW_ROWS)
+    words, barrier = buffer(t, 0, 16 * (FEW_ROWS * slot + row)), ring.maxima(slot)
+    expect = partial(cute.arch.mbarrier_arrive_and_expect_tx, barrier, 4 * senders * FEW_ROWS)
     when((wg | epilogue.thread()) == 0, expect)
     places = (words + 4 * (rank * t.tile.parts + wg), Int32(barrier.toint()))
     target, counter = (ptx.in_block(place, block & (blocks - 1)) for place in places)
@@ -46,7 +47,7 @@ def store_along_row(
     elif t.paired:
         # The other warpgroup has the other 64 columns. Its next row's barrier comes before a word is reused.
         ptx.store("shared", buffer(t, wg, 4 * row), [magnitude])
-        cute.arch.barrier(barrier_id=traits.TILE_BARRIERS, number_of_threads=256)
+        cute.arch.barrier(barrier_id=smem.TILE_BARRIERS, number_of_threads=256)
         magnitude = fp8.larger(magnitude, ptx.load("shared", buffer(t, 1 - wg, 4 * row), 1, Float32))
     scale, first = fp8.scale_of(magnitude), block[0]
     target = address(a.scaled.out_scale, first.row, first.column >> 7)

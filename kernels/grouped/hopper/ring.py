@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cutlass import Int32, Int64, Uint8, cute, select_
 
 from tuner.kernels.common.vectors import when
-from tuner.kernels.grouped.hopper import ptx, traits
+from tuner.kernels.grouped.hopper import ptx, smem
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
 from tuner.kernels.grouped.hopper.traits import Traits
 
@@ -27,15 +27,15 @@ def shared(offset: Any) -> Int32:
 
 
 def full(stage: Any) -> cute.Pointer:
-    return cute.make_ptr(Int64, shared(traits.FULL_BARRIERS + 8 * stage), cute.AddressSpace.smem)
+    return cute.make_ptr(Int64, shared(smem.FULL_BARRIERS + 8 * stage), cute.AddressSpace.smem)
 
 
 def empty(stage: Any) -> cute.Pointer:
-    return cute.make_ptr(Int64, shared(traits.EMPTY_BARRIERS + 8 * stage), cute.AddressSpace.smem)
+    return cute.make_ptr(Int64, shared(smem.EMPTY_BARRIERS + 8 * stage), cute.AddressSpace.smem)
 
 
 def maxima(slot: Any) -> cute.Pointer:
-    return cute.make_ptr(Int64, shared(traits.MAXIMA_BARRIERS + 8 * slot), cute.AddressSpace.smem)
+    return cute.make_ptr(Int64, shared(smem.MAXIMA_BARRIERS + 8 * slot), cute.AddressSpace.smem)
 
 
 def advance(a: Arguments, state: State) -> State:
@@ -44,24 +44,24 @@ def advance(a: Arguments, state: State) -> State:
 
 
 def write_tile(t: Traits, stage: Int32, tile: Tile) -> None:
-    ptx.store("shared", shared(traits.TILE_INFO + 16 * stage), tile[:4])
+    ptx.store("shared", shared(smem.TILE_INFO + 16 * stage), tile[:4])
     if t.segmented or t.epilogue.columnwise:
         extra = tile.depth if t.segmented else tile.number
-        ptx.store("shared", shared(traits.TILE_EXTRAS + 4 * stage), [extra])
+        ptx.store("shared", shared(smem.TILE_EXTRAS + 4 * stage), [extra])
 
 
 def read_tile(t: Traits, a: Arguments, stage: Int32) -> Tile:
     depth, extra = Int32(a.x.shape[1]), None
-    expert, first_row, rows, first_column = ptx.load("shared", shared(traits.TILE_INFO + 16 * stage), 4)
+    expert, first_row, rows, first_column = ptx.load("shared", shared(smem.TILE_INFO + 16 * stage), 4)
     if t.segmented or t.epilogue.columnwise:
-        extra = ptx.load("shared", shared(traits.TILE_EXTRAS + 4 * stage), 1)
+        extra = ptx.load("shared", shared(smem.TILE_EXTRAS + 4 * stage), 1)
         depth = cute.arch.make_warp_uniform(extra) if t.segmented else depth
     return Tile(expert, first_row, cute.arch.make_warp_uniform(rows), first_column, depth, extra)
 
 
 def initialise(t: Traits) -> None:
     """For one thread to run."""
-    for stage in range(t.most_stages):
+    for stage in range(t.smem.most_stages):
         cute.arch.mbarrier_init(full(stage), 1 + 128 * t.copies)
         # A multicast overwrites the stage in both blocks, so the consumer warps of both must let go of it.
         cute.arch.mbarrier_init(empty(stage), 4 * t.tile.parts * prod(t.multicast))

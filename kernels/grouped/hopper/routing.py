@@ -10,7 +10,8 @@ from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, const_expr, cute, 
 
 from tuner.kernels.grouped.hopper import ptx, ring
 from tuner.kernels.grouped.hopper.arguments import Arguments, SmallInput
-from tuner.kernels.grouped.hopper.traits import CHUNK_TILES, Traits
+from tuner.kernels.grouped.hopper.smem import CHUNK_TILES
+from tuner.kernels.grouped.hopper.traits import Traits
 
 _TOKENS = CHUNK_TILES
 """Each row's token lies where the scheduler would otherwise keep its counts."""

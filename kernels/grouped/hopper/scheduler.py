@@ -14,7 +14,8 @@ from tuner.kernels.grouped.hopper import ptx, routing
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
 from tuner.kernels.grouped.hopper.ring import shared
 from tuner.kernels.grouped.hopper.routing import Slot
-from tuner.kernels.grouped.hopper.traits import CHUNK_TILES, Traits
+from tuner.kernels.grouped.hopper.smem import CHUNK_TILES
+from tuner.kernels.grouped.hopper.traits import Traits
 
 
 class Schedule(NamedTuple):

@@ -18,7 +18,9 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tuner.kernels.grouped import signature
-from tuner.kernels.grouped.hopper.traits import BOX, COUNTER_SLOTS, FORMATS, TileShape, Traits
+from tuner.kernels.grouped.hopper.parts import BOX, FORMATS, TileShape
+from tuner.kernels.grouped.hopper.smem import COUNTER_SLOTS
+from tuner.kernels.grouped.hopper.traits import Traits
 from tuner.spec.config import Config, grid
 from tuner.spec.device import Device
 from tuner.spec.problem import Problem
@@ -83,7 +85,7 @@ def _is_legal_fp8(t: Traits) -> bool:
         t.tile.boxes == 1
         and t.k_blocks > 1
         and t.tile.cluster == (1, blocks)
-        and t.most_stages >= 3
+        and t.smem.most_stages >= 3
         and (t.paired or not t.epilogue.quantised)
         and not t.epilogue.columnwise
     )
@@ -93,7 +95,7 @@ def _is_legal_packed(t: Traits) -> bool:
     registers, group = {1: 128, 2: 224, 3: 152, 4: 96}[t.tile.warpgroups], t.format.group
     return (
         t.tile.accumulators + t.loop_registers + 32 <= registers
-        and t.most_stages >= 3
+        and t.smem.most_stages >= 3
         and max(t.tile.k, group) % min(t.tile.k, group) == 0
         # Only weights that come from L2 can afford short rows, and only few rows of x a deep stage.
         and (t.tile.m >= 128 if t.tile.k == 64 else t.tile.m * t.tile.k <= 192 * 128)
@@ -108,7 +110,7 @@ def _is_legal(t: Traits) -> bool:
     registers = 224 if t.tile.warpgroups == 2 else 128
     return (
         t.tile.accumulators + 32 <= registers
-        and t.most_stages >= 3
+        and t.smem.most_stages >= 3
         and t.tile.m % t.row_step == 0
         and t.tile.n // BOX % t.tile.cluster[0] == 0
         and not (t.split_gates and t.tile.boxes % 2)
@@ -143,8 +145,8 @@ def _splits(t: Traits, problem: Problem, device: Device) -> list[int]:
 
 def _stages(t: Traits) -> tuple[int, ...]:
     """A full ring, and half of a long one, with which blocks that read the same weights stay closer."""
-    is_long = t.most_stages >= 8 or (t.format.scaled and t.format.swapped and t.most_stages > 3)
-    return (t.most_stages, max(t.most_stages // 2, 3)) if is_long else (t.most_stages,)
+    is_long = t.smem.most_stages >= 8 or (t.format.scaled and t.format.swapped and t.smem.most_stages > 3)
+    return (t.smem.most_stages, max(t.smem.most_stages // 2, 3)) if is_long else (t.smem.most_stages,)
 
 
 def configs(kind: str, problem: Problem, device: Device) -> Iterator[Config]:
@@ -172,7 +174,7 @@ def configs(kind: str, problem: Problem, device: Device) -> Iterator[Config]:
             yield knobs | chosen
         # The tile counter costs a launch, which only several waves of long tiles pay back.
         waves = ceil(rows / t.tile.m) * ceil(weight_rows / t.tile.n) / device.sm_count
-        stages = min(t.most_stages, COUNTER_SLOTS - 1) if t.format.weights else t.most_stages
+        stages = min(t.smem.most_stages, COUNTER_SLOTS - 1) if t.format.weights else t.smem.most_stages
         # FP8's tiles come in two heights, and the counter evens those out from the second wave on.
         pays = waves > 1 if t.format.scaled else mean_rows > 64 and waves > 2
         if t.allows_dynamic and pays and stages < COUNTER_SLOTS:

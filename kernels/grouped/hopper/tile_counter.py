@@ -9,7 +9,8 @@ from cutlass import Boolean, Constexpr, Int32, const_expr, cute, range_constexpr
 
 from tuner.kernels.grouped.hopper import ptx, ring
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
-from tuner.kernels.grouped.hopper.traits import COUNTER_SLOTS, NEXT_TILES, Traits
+from tuner.kernels.grouped.hopper.smem import COUNTER_SLOTS, NEXT_TILES
+from tuner.kernels.grouped.hopper.traits import Traits
 
 _LEAD = 4
 """Stages of a tile that are left at the claim: enough to hide its round trip through a busy L2."""

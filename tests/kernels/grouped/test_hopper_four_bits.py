@@ -14,7 +14,7 @@ from tests.kernels.grouped.test_space import check
 from tuner import lookup, ops
 from tuner.kernels.grouped.hopper import ptx
 from tuner.kernels.grouped.hopper.loaders import widening
-from tuner.kernels.grouped.hopper.traits import Format
+from tuner.kernels.grouped.hopper.parts import Format
 from tuner.runtime.kernel_cache import compile_kernel
 from tuner.spec import registry
 from tuner.spec.device import H100

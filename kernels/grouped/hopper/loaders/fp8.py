@@ -13,7 +13,9 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from tuner.kernels.grouped.hopper import direct, operands, ptx, ring
 from tuner.kernels.grouped.hopper.activation import preact_column
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
-from tuner.kernels.grouped.hopper.traits import BOX, ROW_SCALES, Traits
+from tuner.kernels.grouped.hopper.parts import BOX
+from tuner.kernels.grouped.hopper.smem import ROW_SCALES
+from tuner.kernels.grouped.hopper.traits import Traits
 
 
 def box_rows(t: Traits) -> int:
@@ -35,7 +37,7 @@ def box_coordinates(t: Traits, a: Arguments, tile: Tile, box: Any, k: Int32) -> 
 
 
 def scale_address(t: Traits, stage: Int32, index: Int32, k_block: Any = 0) -> Int32:
-    return ring.shared(ROW_SCALES + (stage * t.k_blocks + k_block) * t.scale_bytes + 4 * index)
+    return ring.shared(ROW_SCALES + (stage * t.k_blocks + k_block) * t.smem.scale_bytes + 4 * index)
 
 
 def _own_scale(t: Traits) -> tuple[Int32, Int32]:

@@ -13,7 +13,8 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from tuner.kernels.common.vectors import TYPES
 from tuner.kernels.grouped.hopper import operands, ring
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
-from tuner.kernels.grouped.hopper.traits import BOX, Traits
+from tuner.kernels.grouped.hopper.parts import BOX
+from tuner.kernels.grouped.hopper.traits import Traits
 
 
 def box_rows(t: Traits) -> int:

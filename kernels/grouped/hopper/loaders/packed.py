@@ -19,7 +19,8 @@ from tuner.kernels.formats import RUN
 from tuner.kernels.grouped.hopper import epilogue, operands, ptx, ring
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
 from tuner.kernels.grouped.hopper.loaders import half, tables, widening
-from tuner.kernels.grouped.hopper.traits import BOX, Traits
+from tuner.kernels.grouped.hopper.parts import BOX
+from tuner.kernels.grouped.hopper.traits import Traits
 
 box_rows, scale_sources, copy_scales = half.box_rows, tables.sources, tables.copy
 
@@ -48,8 +49,8 @@ def box_coordinates(t: Traits, a: Arguments, tile: Tile, box: Any, k: Int32) -> 
 
 def _swizzled(t: Traits, row: Int32, run: Any) -> Int32:
     """TMA permutes the 16-byte vectors of a row by the number of its 128-byte line."""
-    start = row * t.weight_pitch
-    return start + ((start >> 3) & (t.weight_pitch - 16) ^ 16 * run)
+    start = row * t.smem.weight_pitch
+    return start + ((start >> 3) & (t.smem.weight_pitch - 16) ^ 16 * run)
 
 
 def begin(t: Traits, a: Arguments, tile: Tile, sums: Any, part: Any, rows: int, stage: Int32) -> Any:
@@ -69,7 +70,7 @@ def _read_values(t: Traits, product: _Product, weights: Int32, k_block: int) -> 
     """For each box, this thread's words of its two rows of the k-block's first run, then of its second."""
 
     def address(box: int, run: int, row: int) -> Int32:
-        return weights + (product.values ^ 16 * (2 * k_block + run)) + (BOX * box + row) * t.weight_pitch
+        return weights + (product.values ^ 16 * (2 * k_block + run)) + (BOX * box + row) * t.smem.weight_pitch
 
     def of_box(box: int) -> list[Any]:
         if t.format.repacked:

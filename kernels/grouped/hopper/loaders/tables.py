@@ -12,7 +12,9 @@ from cutlass import Int32, Int64, Uint32, cute
 from tuner.kernels.grouped.hopper import epilogue, operands, ptx
 from tuner.kernels.grouped.hopper.activation import preact_column
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
-from tuner.kernels.grouped.hopper.traits import BOX, Table, Traits
+from tuner.kernels.grouped.hopper.parts import BOX
+from tuner.kernels.grouped.hopper.smem import Table
+from tuner.kernels.grouped.hopper.traits import Traits
 
 
 def _weight_row(t: Traits, a: Arguments, tile: Tile, row: Int32) -> Int32:
@@ -40,7 +42,7 @@ def sources(t: Traits, a: Arguments, tile: Tile) -> list[list[Int64]]:
     """For each table and box, the start of the row that this producer thread and its neighbour copy."""
     row, before = cute.arch.thread_idx()[0] >> 1, Int64(tile.expert) * (a.columns << int(t.paired))
     rows = [_weight_row(t, a, tile, row + skip) for skip in range(0, t.tile.n, BOX)]
-    pitches = [Int64(_bytes_before(t, table, a.x.shape[1])) for table in t.tables]
+    pitches = [Int64(_bytes_before(t, table, a.x.shape[1])) for table in t.smem.tables]
     return [
         [ptx.row_address(base + before * pitch, row, pitch) for row in rows]
         for base, pitch in zip(a.scaled, pitches, strict=True)
@@ -50,7 +52,7 @@ def sources(t: Traits, a: Arguments, tile: Tile) -> list[list[Int64]]:
 def copy(t: Traits, a: Arguments, row_starts: Any, rows: Int32, stage: Int32, k: Int32) -> None:
     """What lies past the end of a row arrives as zeros: the next row's may be NaN."""
     thread = cute.arch.thread_idx()[0]
-    for table, starts in zip(t.tables, row_starts, strict=True):
+    for table, starts in zip(t.smem.tables, row_starts, strict=True):
         own = (thread & 1) * table.chunk
         offset = (_bytes_before(t, table, k) & -table.chunk) + own
         left = _bytes_before(t, table, a.x.shape[1]) - offset
@@ -73,7 +75,7 @@ def places(t: Traits, a: Arguments, tile: Tile, first_row: Int32) -> list[list[I
         start = (before + _weight_row(t, a, tile, row)) * _bytes_before(t, table, a.x.shape[1])
         return ptx.opaque(_row_offset(table, row) + (start & (table.chunk - 1)) + group * table.size)
 
-    return [[place(table, first_row + skip) for skip in (0, 8)] for table in t.tables]
+    return [[place(table, first_row + skip) for skip in (0, 8)] for table in t.smem.tables]
 
 
 def read(t: Traits, weights: Int32, own: list[list[Int32]], k: Int32) -> list[Any]:
@@ -84,5 +86,5 @@ def read(t: Traits, weights: Int32, own: list[list[Int32]], k: Int32) -> list[An
         start = weights if fills_chunk else weights + (_bytes_before(t, table, k) & (table.chunk - 1))
         return [ptx.load_small(start + row + group * table.size, table.size) for row in rows]
 
-    tables = list(zip(t.tables, own, strict=True))
+    tables = list(zip(t.smem.tables, own, strict=True))
     return [[items(table, rows, group) for table, rows in tables] for group in range(0, _groups(t), 4)]

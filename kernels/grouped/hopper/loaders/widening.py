@@ -15,7 +15,7 @@ import numpy as np
 from cutlass import Int32
 
 from tuner.kernels.grouped.hopper import ptx
-from tuner.kernels.grouped.hopper.traits import Format
+from tuner.kernels.grouped.hopper.parts import Format
 
 _MANTISSA_BITS = {"bf16": 7, "fp16": 10}
 _BIAS = {"bf16": 127, "fp16": 15}

@@ -1,4 +1,4 @@
-"""Stores a 16-bit result through TMA, so that a warp goes on to its next tile while the bytes leave.
+"""The direct epilogue with TMA as the way out, so that a warp goes on to its next tile while the bytes leave.
 
 Each warp sends its own 16 rows of every 64, in boxes of 64 columns. TMA cannot stop at the end of a group, so
 the warp in whose rows it falls stores them itself.
@@ -15,7 +15,8 @@ from tuner.kernels.common.vectors import when
 from tuner.kernels.grouped.hopper import epilogue, operands, ptx
 from tuner.kernels.grouped.hopper.arguments import Arguments, Tile
 from tuner.kernels.grouped.hopper.epilogue import Vector
-from tuner.kernels.grouped.hopper.traits import BOX, Traits
+from tuner.kernels.grouped.hopper.parts import BOX
+from tuner.kernels.grouped.hopper.traits import Traits
 
 _ROWS = 16
 _BOX_BYTES = _ROWS * 128
