@@ -9,7 +9,7 @@ from statistics import geometric_mean
 from tuner.api.plots import Plot, lay_out
 from tuner.db.connection import Database
 from tuner.db.entries import measured_problems
-from tuner.runtime.resolution import provenances_here, stale_entries
+from tuner.runtime.staleness import provenances_here, stale_entries
 from tuner.spec import labels, registry
 from tuner.spec.entry import Entry
 from tuner.spec.errors import InputError, StorageError

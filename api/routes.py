@@ -13,7 +13,7 @@ from tuner.api.metrics import Metrics
 from tuner.db import misses, transfer
 from tuner.db.documents import Merged, Name, Results
 from tuner.runtime.devices import find_device
-from tuner.runtime.resolution import provenances_here
+from tuner.runtime.staleness import provenances_here
 from tuner.spec.choice import MAX_CALLS
 from tuner.spec.errors import InputError, TunerError, UnknownOperatorError, UnknownRevisionError
 from tuner.spec.gpus import model_name

@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 
-from tuner.live.command import become
+from tuner.live.command import exec_with_tuner
 
 
 def main() -> None:
@@ -11,7 +11,7 @@ def main() -> None:
     match sys.argv[1:]:
         case ["run", "--", *command] | ["run", *command] if command and not command[0].startswith("-"):
             with suppress(OSError, ValueError):  # The parsed command tries again, and says what is wrong.
-                become(command)
+                exec_with_tuner(command)
     from tuner import cli
 
     cli.main()

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tuner.cli.output import printable
-from tuner.live.command import become
+from tuner.live.command import exec_with_tuner
 
 app = typer.Typer()
 
@@ -21,7 +21,7 @@ def run(
     output, signals and exit status are its own.
     """
     try:
-        become(command)
+        exec_with_tuner(command)
     except (OSError, ValueError) as error:
         advice = ": put `python` before a script" if command[0].endswith(".py") else ""
         cause = getattr(error, "strerror", None) or error

@@ -74,7 +74,7 @@ def _show_winners(
     revision: int | None, entries: list[Entry], place: str, fields: dict[str, str], stale: bool, as_json: bool
 ) -> None:
     from tuner.runtime import shipped
-    from tuner.runtime.resolution import is_stale, stale_entries
+    from tuner.runtime.staleness import is_stale, stale_entries
     from tuner.spec.keys import read_ranges
     from tuner.spec.labels import bucket_label, counted, ratio_label, time_label
 

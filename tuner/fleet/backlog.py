@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from tuner.db.workers import Claim
-from tuner.runtime.resolution import stale_entries
+from tuner.runtime.staleness import stale_entries
 from tuner.search.jobs import key_for
 from tuner.search.remote import Service
 from tuner.search.workload import named_operator

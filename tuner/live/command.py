@@ -9,7 +9,8 @@ RUN_VARIABLE = "TUNER_RUN_ID"
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "integrations", "triton", "startup")
 
 
-def become(command: list[str]) -> NoReturn:
+def exec_with_tuner(command: list[str]) -> NoReturn:
+    """Replace this process with the command, in which every Python starts with the drop-in enabled."""
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     environment = {RUN_VARIABLE: os.urandom(8).hex(), **os.environ, "PYTHONPATH": path}
     # Python ignores these two, and the command would inherit that.

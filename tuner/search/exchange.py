@@ -12,7 +12,7 @@ from tuner.db.connection import Database
 from tuner.db.documents import Merged, Results, checked, describe
 from tuner.db.sqlite_file import log_files
 from tuner.runtime.files import export_pieces, is_compressed, replacing, writing_export
-from tuner.runtime.resolution import provenances_here
+from tuner.runtime.staleness import provenances_here
 from tuner.search.remote import Service
 from tuner.spec import export
 from tuner.spec.errors import InputError, StorageError

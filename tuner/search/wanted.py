@@ -6,7 +6,7 @@ from contextlib import suppress
 from tuner.db.connection import Database
 from tuner.db.misses import clear_misses, stored_misses
 from tuner.runtime import misses
-from tuner.runtime.resolution import stale_entries
+from tuner.runtime.staleness import stale_entries
 from tuner.search.remote import Service
 from tuner.search.workload import named_operator
 from tuner.spec import registry, settings
