@@ -39,6 +39,7 @@ LAYERS = {
     "transformers": {},
     "moe_experts in fp8": {"fp8": True},
     **{f"moe_experts in {name}": {"format": name, "alpha": name == "nvfp4"} for name in FOR_WEIGHTS},
+    "moe_experts, repacked": {"format": "mxfp4", "repacked": True},
 }
 """For each, how its `Layer` differs from one in bf16. The stock call is always in bf16."""
 COLUMNS = ("floor", "graph", "torch graph", "eager", "torch eager", "compiled")
@@ -120,18 +121,12 @@ def operator_setups(name, sizes, where):
         case = replace(case, args=args)
         tensors = {key: one for key, one in args.items() if torch.is_tensor(one)}
         stock, verifier = op.baseline(problem, describe(where)), Verifier(op, problem, case)
-        yield (
-            CALLS[name][1],
-            tensors,
-            stock and case.call(stock),
-            case.work,
-            partial(
-                verifier.check, returns=not name.endswith("fp4quant")
-            ),  # Those are decoded where they lie.
-        )
+        # A norm's FP4 result is decoded where it lies, with its scales.
+        verify = partial(verifier.check, returns=not name.endswith("fp4quant"))
+        yield CALLS[name][1], tensors, stock and case.call(stock), case.work, verify
 
 
-def _stored(name, weights, fp8=False, format=None, alpha=False):
+def _stored(name, weights, fp8=False, format=None, alpha=False, repacked=False):
     """The layer's keywords for one of its weights, which are rounded in place to what those stand for."""
     if fp8:
         scale = torch.full([len(weights), *(size // 128 for size in weights.shape[1:])], 2.0**-10)
@@ -143,7 +138,7 @@ def _stored(name, weights, fp8=False, format=None, alpha=False):
     values, scale, *gain = ops.quantize(weights, format)
     weights.copy_(ROW_FORMATS[format].dequantise(values, scale) * (gain[0][:, None, None] if alpha else 1))
     return {
-        name: values,
+        name: ops.repack(values, format) if repacked else values,
         f"{name}_scale": scale,
         f"{name}_alpha": gain[0] if alpha else None,
         "format": format,
@@ -152,9 +147,8 @@ def _stored(name, weights, fp8=False, format=None, alpha=False):
 
 def layer_setups(name, sizes, where):
     pair, form = experts_pair(sizes[0], where), LAYERS[name]
-    stored = _stored("gate_up", pair[OURS].gate_up_proj, **form) | _stored(
-        "down", pair[OURS].down_proj, **form
-    )
+    stored = _stored("gate_up", pair[OURS].gate_up_proj, **form)
+    stored |= _stored("down", pair[OURS].down_proj, **form)
 
     def call(a):
         if name == "transformers":
@@ -221,7 +215,7 @@ def main():
     prepare([call for name in names for size in sizes for call in calls_of(name, size)], where, sweep=False)
     register()
 
-    clock, rows, failed = Clock(where), [], sorted(set(ops.__all__) - {*CALLS, *LAYERS})
+    clock, rows, failed = Clock(where), [], sorted(set(ops.__all__) - {*CALLS, *LAYERS, "repack"})
     print(f"{describe(where).name}, times in us\n{'tokens':>32}" + "".join(f"{one:>13}" for one in COLUMNS))
     for name in names:
         try:

@@ -63,7 +63,7 @@ def stale(folder, problems):
     shutil.rmtree(edited, ignore_errors=True)
     shutil.copytree(tuner.__path__[0], edited / "tuner")
     with (edited / "tuner/kernels/grouped/hopper/kernel.py").open("a") as source:
-        source.write(f"# Edited at {time.time()}.\n")
+        source.write(f"EDITED_AT = {time.time()}\n")  # A comment would leave the kernel's hash as it is.
     with (
         closing(sqlite3.connect(folder / "first.db")) as first,
         closing(sqlite3.connect(folder / "stale.db")) as copy,

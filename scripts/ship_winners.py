@@ -19,6 +19,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import astuple, replace
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -64,11 +65,16 @@ MORE_MODELS = {
 }
 NORM_WIDTHS = (4096, 2048, 2880, 5120, 7168, 8192)
 _TOKENS = [1 << power for power in range(DEFAULT_MAX_TOKENS.bit_length())]
+# The largest bucket takes as long to sweep as all the others, and its neighbour's winner serves it well.
+_USUAL_TOKENS = _TOKENS[:-1]
+_TRAINING_TOKENS = [count for count in _USUAL_TOKENS if count >= 1024]
 
 
-def _layers(*layers: Layer, train: bool = False, **changes: Any) -> Iterator[Target]:
-    for layer in layers:
-        for name, shape in replace(layer, **changes).workload(DEFAULT_MAX_TOKENS, train):
+def _layers(
+    *layers: Layer, tokens: list[int] = _USUAL_TOKENS, train: bool = False, **changes: Any
+) -> Iterator[Target]:
+    for layer, count in product(layers, tokens):
+        for name, shape in replace(layer, **changes).calls(count, train):
             yield (op := registry.get(name)), op.problem(shape)
 
 
@@ -87,13 +93,13 @@ def _norms() -> Iterator[Target]:
 
 
 PARTS: dict[str, Callable[[], Iterable[Target]]] = {
-    "forward": lambda: _layers(*MODELS.values()),
+    "forward": lambda: _layers(*MODELS.values(), tokens=_TOKENS),
     "glu": _plain_calls,
     "norms": _norms,
     "more": lambda: _layers(*MORE_MODELS.values()),
     "fp8": lambda: _layers(*(MODELS | MORE_MODELS).values(), fp8=True, transposed=False),
-    "mxfp4": lambda: _layers(MODELS["gpt-oss-20b"], format="mxfp4", transposed=False),
-    "train": lambda: _layers(*MODELS.values(), train=True),
+    "mxfp4": lambda: _layers(MODELS["gpt-oss-20b"], format="mxfp4", repacked=True, transposed=False),
+    "train": lambda: _layers(*MODELS.values(), tokens=_TRAINING_TOKENS, train=True),
 }
 """A bucket belongs to the first part that has it."""
 
