@@ -19,8 +19,8 @@ from benchmarks.triton_layer import summarise
 from benchmarks.tuned import parser_for, prepare, tune
 from tuner import refresh
 from tuner.kernels.formats import FOR_WEIGHTS, ROW_FORMATS
+from tuner.kernels.grouped.kinds import DEFAULT_CONSTANTS
 from tuner.kernels.grouped.reference import activate
-from tuner.kernels.grouped.signature import DEFAULT_CONSTANTS
 from tuner.kernels.moe.shapes import Layer
 from tuner.measure.clock import STEADY_S, Clock
 from tuner.ops import moe_experts, quantize, repack

@@ -17,7 +17,7 @@ RUN = 32
 _REPACKING_ARCHS = ("sm_90a",)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Format:
     bits: int
     scale: str | None = None
@@ -49,11 +49,13 @@ class RowFormat(Format):
     """
 
     element: str
+    """The type of one value."""
     storage: str
     """The type of the tensor of values."""
     largest: float
+    """The magnitude to which a block's largest value is scaled."""
     summary: str
-    """For errors."""
+    """How it is stored, in words that end an error."""
 
     def dequantise(self, values: Any, scales: Any, zeros: Any = None) -> Any:
         """Rows in float32. Only int4 has zero points, which are 8 unless they are given."""
@@ -63,7 +65,7 @@ class RowFormat(Format):
             values = restored(values, self.element)
         if self.bits == 4:
             values = nibbles(values)
-        if self.element == "e2m1":
+        if self.element == "e2m1":  # The low three bits stand for 0, 0.5, 1, 1.5, 2, 3, 4 or 6.
             size = values & 7
             quarters = (2 * size).where(size < 2, (2 + (size & 1)) << (size >> 1))
             values = quarters * (0.25 - 0.5 * (values >> 3))
@@ -88,23 +90,24 @@ _PAIRS = "the values lie two to a byte in uint8 or float4_e2m1fn_x2"
 _POWERS = "each 32 share a scale in uint8 or float8_e8m0fnu"
 ROW_FORMATS = {
     "mxfp8": RowFormat(
-        8, "uint8", 32, element="e4m3", storage="e4m3", largest=448,
+        bits=8, scale="uint8", block=32, element="e4m3", storage="e4m3", largest=448,
         summary=f"the values are float8_e4m3fn, and {_POWERS}",
     ),
     "mxfp4": RowFormat(
-        4, "uint8", 32, element="e2m1", storage="uint8", largest=6, summary=f"{_PAIRS}, and {_POWERS}"
+        bits=4, scale="uint8", block=32, element="e2m1", storage="uint8", largest=6,
+        summary=f"{_PAIRS}, and {_POWERS}",
     ),
     "nvfp4": RowFormat(
-        4, "e4m3", 16, element="e2m1", storage="uint8", largest=6,
+        bits=4, scale="e4m3", block=16, element="e2m1", storage="uint8", largest=6,
         summary=f"{_PAIRS}, and each 16 share a scale in float8_e4m3fn",
     ),
     "int4": RowFormat(
-        4, "x.dtype", 32, element="int4", storage="uint8", largest=7.5,
+        bits=4, scale="x.dtype", block=32, element="int4", storage="uint8", largest=7.5,
         summary="the values lie two to a byte in uint8 or eight to a word in int32, and each group of a "
         "multiple of 32 shares a scale of the activations' type, and any zero point in uint8",
     ),
     "int8": RowFormat(
-        8, "fp32", 1, element="int8", storage="int8", largest=127,
+        bits=8, scale="fp32", block=1, element="int8", storage="int8", largest=127,
         summary="the values are int8, and each row of x and of w has one scale in float32",
     ),
 }  # fmt: skip
@@ -112,8 +115,8 @@ FOR_WEIGHTS = ("mxfp4", "nvfp4", "int4")
 """Those that go with 16-bit activations."""
 FOR_BOTH = ("mxfp8", "mxfp4", "nvfp4", "int8")
 """Those that both operands of a product can have."""
-E4M3 = Format(8, "fp32", BLOCK)
-FORMATS = {"bf16": Format(16), "fp16": Format(16), "e4m3": E4M3, **ROW_FORMATS}
+E4M3 = Format(bits=8, scale="fp32", block=BLOCK)
+FORMATS = {"bf16": Format(bits=16), "fp16": Format(bits=16), "e4m3": E4M3, **ROW_FORMATS}
 
 
 def require_whole_blocks(name: str, label: str, size: Any, block: int | None = None) -> None:
@@ -142,21 +145,20 @@ def packing_rules(**arrays: str) -> dict[str, Callable[[Facts], Any]]:
     `L group`. Repacked weights count their bytes in pairs. Only int4 leaves the number of scales open.
     """
 
-    def of(label: str) -> dict[str, Callable[[Facts], Any]]:
+    def rules_of(label: str) -> dict[str, Callable[[Facts], Any]]:
         def size_in_bytes(facts: Facts) -> Any:
             require_whole_blocks(facts["format"], label, facts[label])
             if facts[f"{arrays[label]}.dtype"] == REPACKED:
                 require_whole_runs(label, facts[label])
-            return facts[label] * FORMATS[facts["format"]].bits // _item_bits(facts, arrays[label])
+            return facts[label] * _format(facts).bits // _item_bits(facts, arrays[label])
 
         def scales(facts: Facts) -> Any:
-            name = facts["format"]
-            return (
-                1 if name == "int8" else facts[label] // (facts["group"] if name == "int4" else _block(facts))
-            )
+            if facts["format"] == "int8":
+                return 1
+            return facts[label] // (facts["group"] if facts["format"] == "int4" else _format(facts).block)
 
         def group(facts: Facts) -> Any:
-            size, count, block = facts[label], facts[f"{label} scales"], _block(facts)
+            size, count, block = facts[label], facts[f"{label} scales"], _format(facts).block
             if size and (not count or size % (count * block)):
                 raise InputError(
                     f"{count} scales for {label}={size} values do not make groups of a multiple of {block}: "
@@ -168,24 +170,20 @@ def packing_rules(**arrays: str) -> dict[str, Callable[[Facts], Any]]:
 
     types = {
         "values type": lambda facts: ROW_FORMATS[facts["format"]].storage,
-        "scale type": lambda facts: facts["x.dtype"] if facts["format"] == "int4" else _scale(facts),
+        "scale type": lambda facts: facts["x.dtype"] if facts["format"] == "int4" else _format(facts).scale,
         "storage": lambda facts: f"In {facts['format']} {ROW_FORMATS[facts['format']].summary}",
     }
-    return types | {name: rule for label in arrays for name, rule in of(label).items()}
+    return types | {name: rule for label in arrays for name, rule in rules_of(label).items()}
 
 
 def unpacked(label: str, array: str) -> Callable[[Facts], Any]:
     """The rule for a dimension that is known only from its bytes."""
-    return lambda facts: facts[f"{label} bytes"] * _item_bits(facts, array) // FORMATS[facts["format"]].bits
+    return lambda facts: facts[f"{label} bytes"] * _item_bits(facts, array) // _format(facts).bits
 
 
 def _item_bits(facts: Facts, array: str) -> int:
     return 16 if facts[f"{array}.dtype"] == REPACKED else 8
 
 
-def _block(facts: Facts) -> int:
-    return FORMATS[facts["format"]].block
-
-
-def _scale(facts: Facts) -> str | None:
-    return FORMATS[facts["format"]].scale
+def _format(facts: Facts) -> Format:
+    return FORMATS[facts["format"]]

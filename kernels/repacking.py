@@ -34,7 +34,8 @@ def _moves(element: str, undo: bool) -> dict[int, int]:
     """For each distance by which some bits go up, the signed word that has those bits where they arrive."""
     masks: dict[int, int] = defaultdict(int)
     for bit in range(32):
-        source, target = (bit, _place(element, *divmod(bit, 8)))[:: -1 if undo else 1]
+        place = _place(element, pair=bit // 8, bit=bit % 8)
+        source, target = (place, bit) if undo else (bit, place)
         masks[target - source] += 1 << target if target < 31 else -(1 << 31)
     return masks
 
@@ -48,6 +49,7 @@ def _moved(items: Tensor, element: str, undo: bool) -> Tensor:
 
 
 def _transposed(items: Tensor) -> Tensor:
+    """Within each run, byte 4j + c and byte 4c + j change places."""
     return items.view(-1, 4, 4).mT.flatten()
 
 
@@ -66,8 +68,11 @@ def _converted(values: Tensor, convert: Callable[[Tensor], Tensor], dtype: torch
 
 
 def repacked(values: Tensor, element: str) -> Tensor:
-    return _converted(values, lambda items: _moved(_transposed(items), element, False), torch_dtype(REPACKED))
+    """From a checkpoint's bytes, of values in `e2m1` or `int4`."""
+    dtype = torch_dtype(REPACKED)
+    return _converted(values, lambda items: _moved(_transposed(items), element, undo=False), dtype)
 
 
 def restored(values: Tensor, element: str) -> Tensor:
-    return _converted(values, lambda items: _transposed(_moved(items, element, True)), torch.uint8)
+    """The inverse of `repacked`."""
+    return _converted(values, lambda items: _transposed(_moved(items, element, undo=True)), torch.uint8)

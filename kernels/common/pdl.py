@@ -17,7 +17,10 @@ def has_pdl(device: Device) -> bool:
 
 
 def follow_previous_kernel(signals: Any = True) -> None:
-    """For a short kernel to run before it touches memory: wait, and then let the next one be scheduled."""
+    """For a short kernel to run before it touches memory: wait, and then let the next one be scheduled.
+
+    Where `signals` is false, the next one waits for this one's end.
+    """
     from cutlass import cute  # Cost models import this module, where there may be no compiler.
 
     from tuner.kernels.common.vectors import when

@@ -28,18 +28,21 @@ TYPES = {
 
 @cute.jit
 def when(condition: cutlass.Boolean, action: cutlass.Constexpr) -> None:
+    """Call `action` if the condition holds at run time."""
     if condition:
         action()
 
 
 @cute.jit
 def loop(count: Any, step: cutlass.Constexpr, state: Any) -> Any:
+    """A run-time loop, whose `step(index, state)` returns the next state."""
     for index in cutlass.range(count):
         state = step(index, state)
     return state
 
 
 def choose(condition: Any, yes: Any, no: Any) -> Any:
+    """A select with no branch. The result has the type of `yes`."""
     return type(yes)(cutlass.select_(condition, yes, type(yes)(no)))
 
 
@@ -54,17 +57,18 @@ def items(values: TensorSSA) -> list[Any]:
 
 
 def memory(address: Int64, dtype: Any, count: int) -> cute.Tensor:
+    """`count` values in global memory, at an address aligned to their size or to 16 bytes."""
     align = min(16, count * dtype.width // 8)
     return cute.make_tensor(cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=align), count)
 
 
 def load(address: Int64, dtype: Any, count: int) -> TensorSSA:
-    """`count` values as float32, from an address aligned to their size or to 16 bytes."""
+    """The values of `memory`, as float32."""
     return memory(address, dtype, count).load().to(Float32)
 
 
 def load_once(address: Int64, dtype: Any, count: int) -> TensorSSA:
-    """Likewise, of values that nothing will read again. Whole 16 bytes then push nothing else out of L2."""
+    """`load` for values that nothing will read again. A load of 16 bytes marks them as first to leave L2."""
     if count * dtype.width != 128:
         return load(address, dtype, count)
     words = cute.arch.inline_ptx(

@@ -9,4 +9,5 @@ SMALLEST_SCALE = 2.0**-126
 
 
 def blocks(size: Any) -> Any:
+    """How many blocks cover so many values. The last may be short."""
     return (size + BLOCK - 1) // BLOCK

@@ -9,20 +9,9 @@ import torch
 from torch import Tensor
 
 from tuner.kernels.formats import FOR_BOTH, FOR_WEIGHTS, ROW_FORMATS
-from tuner.kernels.grouped.signature import (
-    DEFAULT_CONSTANTS,
-    DTYPES,
-    MATRICES,
-    NAMES,
-    Arguments,
-    Constants,
-    Operands,
-    block_scales,
-    contiguous_dimension,
-    declare,
-    is_aligned,
-    is_dense,
-)
+from tuner.kernels.grouped.kinds import DEFAULT_CONSTANTS, DTYPES, NAMES, Constants
+from tuner.kernels.grouped.signature import Arguments, Operands, declare
+from tuner.kernels.grouped.strides import MATRICES, block_scales, contiguous_dimension, is_aligned, is_dense
 from tuner.runtime.function import Function, dispatched
 from tuner.runtime.gradients import Gradient
 from tuner.runtime.lists import ExpertList

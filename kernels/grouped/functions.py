@@ -23,7 +23,7 @@ from tuner.kernels import repacking
 from tuner.kernels.formats import FOR_WEIGHTS, REPACKED, ROW_FORMATS, require_whole_runs
 from tuner.kernels.grouped.calls import as_stored, product, read_constants, read_out_dtype
 from tuner.kernels.grouped.gradients import DGLU, GLU, PLAIN, WGRAD, WGRAD_GATHERING, group_sums, products_on
-from tuner.kernels.grouped.signature import WITH_WEIGHTS
+from tuner.kernels.grouped.kinds import WITH_WEIGHTS
 from tuner.runtime.lists import LISTS
 from tuner.spec.config import Config
 from tuner.spec.dtypes import dtype_name

@@ -7,7 +7,7 @@ import torch
 
 from tuner.kernels import repacking
 from tuner.kernels.formats import FORMATS, ROW_FORMATS, RowFormat
-from tuner.kernels.grouped import signature
+from tuner.kernels.grouped import kinds, signature, strides
 from tuner.runtime.lists import members
 from tuner.spec.device import Work
 from tuner.spec.dtypes import torch_dtype
@@ -56,12 +56,12 @@ def _draw_scales(form: RowFormat, normal: torch.Tensor, deviation: float, dtype:
 def make_case(kind: str, problem: Problem, sizes: torch.Tensor, tensors: Tensors) -> Case:
     """The case in which each expert has these many rows."""
     device, generator, operand = tensors.device, tensors.generator("scales"), FORMATS[problem["dtype"]]
-    form = ROW_FORMATS.get(signature.weight_format(problem))
+    form = ROW_FORMATS.get(kinds.weight_format(problem))
     declared, facts = signature.facts_of(kind, problem)
     results = signature.results(kind, problem)
 
     def laid_out(array: Array, shape: list[int], drawn: torch.dtype, deviation: float) -> Any:
-        last = signature.contiguous_dimension(array, problem.get("w_major", "n")) - len(shape)
+        last = strides.contiguous_dimension(array, problem.get("w_major", "n")) - len(shape)
         shape[last], shape[-1] = shape[-1], shape[last]
         if array.listed:
             apart = (tensors.normal(f"w{expert}", shape[1:], drawn, deviation) for expert in range(shape[0]))
@@ -91,7 +91,7 @@ def make_case(kind: str, problem: Problem, sizes: torch.Tensor, tensors: Tensors
             return (deviation * (0.5 + torch.rand(shape, generator=generator))).to(device)
         drawn, deviation = _STORED.get(element, (dtype, deviation))
         if name == "w" and form and "w_repacked" in problem:
-            along = signature.contiguous_dimension(array, problem["w_major"])
+            along = strides.contiguous_dimension(array, problem["w_major"])
             shape[along] *= 2
             values = laid_out(array, shape, drawn, deviation).transpose(along, -1)
             return repacking.repacked(values, form.element).transpose(along, -1)
@@ -108,7 +108,7 @@ def make_case(kind: str, problem: Problem, sizes: torch.Tensor, tensors: Tensors
     }
     args: dict[str, Any] = dict.fromkeys(signature.Arguments._fields) | made
     if problem.get("activation") == "swiglu_clamped":
-        args["constants"] = signature.DEFAULT_CONSTANTS
+        args["constants"] = kinds.DEFAULT_CONSTANTS
     size_of = {name: sum(one.nbytes for one in members(value)) for name, value in made.items()}
     moved = sum(size_of.values())
     if kind != "wgrad":

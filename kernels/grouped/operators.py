@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tuner.kernels.formats import FOR_WEIGHTS, FORMATS, ROW_FORMATS, require_whole_blocks, require_whole_runs
-from tuner.kernels.grouped import signature
+from tuner.kernels.grouped import kinds, signature
 from tuner.kernels.grouped.hopper.implementation import Hopper
 from tuner.kernels.grouped.portable.implementation import Portable
 from tuner.kernels.grouped.triton.implementation import Triton
@@ -35,7 +35,7 @@ _MOST_INT8_DEPTH = 2**17 - 1
 _FP8_TOLERANCE = 2**-7
 """Within a block of K, Hopper sums FP8 products with fewer bits than float32 has."""
 _GATE = (
-    Field("activation", str, "swiglu", signature.ACTIVATIONS),
+    Field("activation", str, "swiglu", kinds.ACTIVATIONS),
     Field("layout", str, "halves", ("halves", "interleaved", "blocks32")),
 )
 
@@ -59,7 +59,7 @@ def _normalize_scaled(problem: dict[str, Any]) -> None:
         raise InputError(f"k is {problem['k']}, but int8 is summed in int32: give at most {_MOST_INT8_DEPTH}")
     if problem["out_dtype"] == "auto":
         problem["out_dtype"] = "bf16"
-    if problem["out_dtype"] not in (allowed := signature.out_dtypes(dtype)):
+    if problem["out_dtype"] not in (allowed := kinds.out_dtypes(dtype)):
         raise InputError(f"out_dtype is {problem['out_dtype']}, but for {dtype}: give {' or '.join(allowed)}")
     if problem.get("columnwise") and problem["out_dtype"] != "e4m3":
         raise InputError("the columnwise copy goes with a quantised result: set out_dtype to e4m3")
@@ -68,7 +68,7 @@ def _normalize_scaled(problem: dict[str, Any]) -> None:
 def _normalize_weights(kind: str, problem: dict[str, Any]) -> None:
     if FORMATS[problem["dtype"]].scale or problem.get("w_dtype") == "auto":
         _leave_out(problem, (_W_DTYPE,), "a 16-bit dtype")
-    if FORMATS[signature.weight_format(problem)].scale or not problem.get("w_list"):
+    if FORMATS[kinds.weight_format(problem)].scale or not problem.get("w_list"):
         _leave_out(problem, (_W_LIST,), "16-bit weights")
     if "w_dtype" not in problem or not problem["w_repacked"]:
         _leave_out(problem, (_W_REPACKED,), "w_dtype")
@@ -89,14 +89,14 @@ def _normalize_weights(kind: str, problem: dict[str, Any]) -> None:
 class Product(CompositeOperator):
     def __init__(self, kind: str, options: tuple[Field, ...], typical: Mapping[str, int]) -> None:
         """`typical` is the default workload's shape on a GPU, without its rows."""
-        self.kind, self.name, self._typical = kind, signature.NAMES[kind], typical
+        self.kind, self.name, self._typical = kind, kinds.NAMES[kind], typical
         super().__init__(*(implementation(kind) for implementation in _IMPLEMENTATIONS))
-        dtypes = signature.DTYPES[kind]
+        dtypes = kinds.DTYPES[kind]
         self.fields = (*_SIZES, Field("dtype", str, dtypes[0], dtypes), *options)
-        results = [one for dtype in dtypes if FORMATS[dtype].scale for one in signature.out_dtypes(dtype)]
+        results = [one for dtype in dtypes if FORMATS[dtype].scale for one in kinds.out_dtypes(dtype)]
         self._out_dtype = Field("out_dtype", str, "auto", ("auto", *dict.fromkeys(results)))
         self.fields += (self._out_dtype,) * bool(results) + _FP8_OPTIONS * ("e4m3" in dtypes)
-        self.fields += (_W_DTYPE, *_INT4_OPTIONS, _W_REPACKED, _W_LIST) * (kind in signature.WITH_WEIGHTS)
+        self.fields += (_W_DTYPE, *_INT4_OPTIONS, _W_REPACKED, _W_LIST) * (kind in kinds.WITH_WEIGHTS)
         self.fields += (Field("aligned", bool, True),)
         if kind != "dense":
             impl = Field("impl", str, "auto", ("auto", *(one.name for one in self.implementations)))
@@ -120,7 +120,7 @@ class Product(CompositeOperator):
     def normalize(self, problem: dict[str, Any]) -> None:
         if (
             problem.get("layout", "halves") != "halves"
-            and signature.preacts_per_column(problem["activation"]) < 2
+            and kinds.preacts_per_column(problem["activation"]) < 2
         ):
             raise InputError(
                 f"activation {problem['activation']!r} has no gates to lay out: leave out layout"
@@ -139,9 +139,9 @@ class Product(CompositeOperator):
             _leave_out(problem, (self._out_dtype,), "dtype=e4m3, or another with scales")
         _normalize_weights(self.kind, problem)
         unit = FORMATS[problem["dtype"]].alignment
-        if signature.weight_format(problem) in ROW_FORMATS:
+        if kinds.weight_format(problem) in ROW_FORMATS:
             signature.facts_of(self.kind, problem)  # It refuses sizes that the blocks do not divide.
-            unit = max(unit, FORMATS[signature.weight_format(problem)].alignment)
+            unit = max(unit, FORMATS[kinds.weight_format(problem)].alignment)
         if problem["k"] % unit or problem["n"] % unit:
             problem["aligned"] = False
 
@@ -169,7 +169,7 @@ class Product(CompositeOperator):
     def case(self, problem: Problem, scenario: str, tensors: Tensors) -> Case:
         from tuner.kernels.grouped.inputs import group_sizes, make_case
 
-        experts, rows = problem.get("experts", 1), signature.live_rows(problem)
+        experts, rows = problem.get("experts", 1), kinds.live_rows(problem)
         sizes = group_sizes(experts, rows, scenario, tensors.generator("routing"))
         return make_case(self.kind, problem, sizes, tensors)
 
@@ -194,12 +194,12 @@ class Product(CompositeOperator):
             return _FP8_TOLERANCE if problem["dtype"] == "e4m3" and not rounded else None
         # It is float32, but sums products that were rounded to 16 bits. The scale that its error is held
         # against is that of all rows, and when they are few they may all have cancelled to nearly nothing.
-        return (2**-9 if problem["dtype"] == "fp16" else 2**-6) * max(1, 8 / signature.live_rows(problem))
+        return (2**-9 if problem["dtype"] == "fp16" else 2**-6) * max(1, 8 / kinds.live_rows(problem))
 
     def baseline(self, problem: Problem, device: Device) -> Launch | None:
         from tuner.kernels.grouped.portable.launch import stock
 
-        if FORMATS[signature.weight_format(problem)].scale or "w_list" in problem:
+        if FORMATS[kinds.weight_format(problem)].scale or "w_list" in problem:
             return None
         return stock(self.kind, problem)
 

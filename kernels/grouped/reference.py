@@ -11,8 +11,8 @@ from torch.nn.functional import gelu, silu
 
 from tuner.kernels.formats import E4M3, ROW_FORMATS, RowFormat
 from tuner.kernels.fp8 import reference as fp8
-from tuner.kernels.grouped import signature
-from tuner.kernels.grouped.signature import Constants
+from tuner.kernels.grouped import kinds, signature, strides
+from tuner.kernels.grouped.kinds import Constants
 from tuner.kernels.quantise import reference as blockwise
 from tuner.runtime.lists import ExpertList
 from tuner.spec.problem import Problem
@@ -57,13 +57,13 @@ class _Weights:
 
 def operands(kind: str, problem: Problem, args: Mapping[str, Any]) -> tuple[Tensor, Any]:
     """The x and the w of x·wᵀ."""
-    x, name = args["x"], signature.weight_format(problem)
+    x, name = args["x"], kinds.weight_format(problem)
     if problem.get("gathered") == "dy":
-        return signature.as_product(kind, x, gathered(args["w"], args["gather"]))
+        return strides.as_product(kind, x, gathered(args["w"], args["gather"]))
     if args["w_scale"] is None:
         w = ExpertList(args["w"]) if "w_list" in problem else args["w"]
-        return signature.as_product(kind, gathered(x, args["gather"]), w)
-    stored = [signature.as_weights(kind, args[part]) for part in ("w", "w_scale", "w_zero")]
+        return strides.as_product(kind, gathered(x, args["gather"]), w)
+    stored = [strides.as_weights(kind, args[part]) for part in ("w", "w_scale", "w_zero")]
     decode: Callable[..., Tensor]
     if name == "e4m3":
         x, decode = E4M3.decode(x, args["x_scale"]), partial(E4M3.decode, dims=(-2, -1))
@@ -71,7 +71,7 @@ def operands(kind: str, problem: Problem, args: Mapping[str, Any]) -> tuple[Tens
         x, decode = ROW_FORMATS[name].dequantise(x, args["x_scale"]), ROW_FORMATS[name].dequantise
     else:
         x, decode = x.float(), partial(_dequantise_weights, ROW_FORMATS[name], problem["w_major"])
-    return gathered(x, args["gather"]), _Weights(signature.weight_rows(kind, problem), decode, *stored)
+    return gathered(x, args["gather"]), _Weights(kinds.weight_rows(kind, problem), decode, *stored)
 
 
 def _dequantise_weights(form: RowFormat, along: str, *parts: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def owners(ends: Tensor, rows: int) -> Tensor:
 
 def unrounded(kind: str, problem: Problem, out: Tensor) -> Tensor:
     """Room for the result in float32, before any of it is packed."""
-    width = problem["n"] * (signature.preacts_per_column(problem["activation"]) if kind == "dglu" else 1)
+    width = problem["n"] * (kinds.preacts_per_column(problem["activation"]) if kind == "dglu" else 1)
     return out.new_empty((out.shape[0], width), dtype=torch.float32)
 
 

@@ -1,13 +1,11 @@
 """The arguments of each kind of product. Checks, keys, inputs, results and padding all follow from these."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from math import prod
 from typing import Any, Literal, NamedTuple
 
 from tuner.kernels.formats import (
-    FOR_BOTH,
     REPACKED,
     ROW_FORMATS,
     packing_rules,
@@ -15,13 +13,10 @@ from tuner.kernels.formats import (
     unpacked,
 )
 from tuner.kernels.fp8.format import BLOCK, blocks
+from tuner.kernels.grouped.kinds import NAMES, SIXTEEN_BITS, preacts_per_column, weight_format
 from tuner.spec.errors import InputError
 from tuner.spec.problem import Problem
 from tuner.spec.signature import Array, Facts, Option, Role, Signature
-
-Constants = Sequence[float]
-"""Of `swiglu_clamped`: glu_alpha, linear_offset, and the clamp's lower and upper bound."""
-DEFAULT_CONSTANTS = (1.702, 1.0, -7.0, 7.0)
 
 
 class Arguments(NamedTuple):
@@ -46,7 +41,7 @@ class Arguments(NamedTuple):
     column_scale: Any = None
     amax: Any = None
     w_zero: Any = None
-    # The rest is how the layer joins its launches, for those that have `joins` set. Others ignore it.
+    # With the rest, `moe.short` overlaps the layer's launches. Only those with the attribute `joins` read it.
     index: Any = None
     """The ids (tokens, top_k) of at most `FEW_SLOTS` slots, whose sort gives `offsets` and `gather`."""
     sort: Any = None
@@ -59,20 +54,7 @@ class Arguments(NamedTuple):
 
 
 FEW_SLOTS = 32
-NAMES = {
-    "glu": "grouped_gemm_glu",
-    "plain": "grouped_gemm",
-    "quant": "grouped_gemm_quant",
-    "dglu": "grouped_gemm_dglu",
-    "wgrad": "grouped_gemm_wgrad",
-    "dense": "gemm",
-}
-SIXTEEN_BITS = ("bf16", "fp16")
-DTYPES: dict[str, tuple[str, ...]] = {kind: SIXTEEN_BITS for kind in NAMES}
-DTYPES |= {"quant": ("e4m3", *FOR_BOTH), "dense": (*SIXTEEN_BITS, "int8")}
-DTYPES |= dict.fromkeys(("glu", "dglu"), SIXTEEN_BITS + DTYPES["quant"])
-WITH_WEIGHTS = ("glu", "plain", "dglu")
-"""The kinds whose 16-bit activations may meet weights in 4 bits, or in a list."""
+"""The most slots that a product sorts for itself. A slot is one of a token's `top_k` choices."""
 Operands = Literal["bf16", "listed", "e4m3", "scaled", "w4", "w4_by_n", "gathered_x", "gathered_dy"]
 """What tells the signatures of one kind apart.
 
@@ -80,25 +62,11 @@ Both operands have 16 bits, with the weights stacked or `listed`; or are e4m3; o
 that an option names. Or only the weights have such a format, with their blocks along K or along N.
 A weight gradient may have one of its operands gathered.
 """
-MATRICES = ("x", "w", "out", "preact", "act", "columnwise")
-"""The arguments that kernels move 16 bytes at a time."""
-EPILOGUE_VALUES = {"glu": 0.5, "plain": 1, "quant": 1, "dglu": 4, "wgrad": 1, "dense": 1}
-"""For cost models: the values that the epilogue moves for each accumulator."""
-ACTIVATIONS = ("swiglu", "swiglu_clamped", "gelu_tanh_glu", "gelu_glu", "relu2")
 GATE_OPTIONS = (
     Option("activation", "str"),
     Option("layout", "str"),
     Option("constants", "float[]?", keyed=False),
 )
-
-
-def preacts_per_column(activation: str | None) -> int:
-    """A gate and an up, or one value where there is no gate. The size labelled 2N is then N."""
-    return 1 if activation == "relu2" else 2
-
-
-def weight_rows(kind: str, problem: Problem) -> int:
-    return int(problem["n"] * (preacts_per_column(problem["activation"]) if kind == "glu" else 1))
 
 
 def _columns(facts: Facts) -> Any:
@@ -122,9 +90,15 @@ _RULES = SIZE_RULES | {
     "quantised": lambda facts: facts["result type"] == "e4m3",
     "16-bit type": lambda facts: "bf16" if facts["quantised"] else facts["result type"],
 }
-_WEIGHTS = {"glu": ("E", "2N", "K"), "dglu": ("E", "K", "N"), "wgrad": ("rows", "N"), "dense": ("K", "N")}
-_OUT = {"dglu": ("rows", "2N"), "wgrad": ("E", "N", "K")}
+_W_SHAPES = dict.fromkeys(NAMES, ("E", "N", "K")) | {
+    "glu": ("E", "2N", "K"),
+    "dglu": ("E", "K", "N"),
+    "wgrad": ("rows", "N"),
+    "dense": ("K", "N"),
+}
+_OUT_SHAPES = dict.fromkeys(NAMES, ("rows", "N")) | {"dglu": ("rows", "2N"), "wgrad": ("E", "N", "K")}
 _X_NAMES, _W_NAMES = {"dglu": "dy", "dense": "a"}, {"wgrad": "dy", "dense": "b"}
+"""What the public functions call `x` and `w`, where that differs."""
 
 
 def _format_rules(operands: Operands, width: str) -> dict[str, Callable[[Facts], Any]]:
@@ -170,7 +144,7 @@ def _problem_fields(operands: Operands, facts: Facts) -> dict[str, Any]:
 
 def _operand_arrays(kind: str, operands: Operands) -> tuple[list[Array], list[Array]]:
     """x and w, and their scales."""
-    w = _WEIGHTS.get(kind, ("E", "N", "K"))
+    w = _W_SHAPES[kind]
     x = Array("x", ("rows", "K"), SIXTEEN_BITS, shown_as=_X_NAMES.get(kind))
     x = x if kind in ("wgrad", "dense") else replace(x, through="gather")
     weights = Array("w", w, ("x.dtype",), shown_as=_W_NAMES.get(kind), listed=operands == "listed")
@@ -190,7 +164,7 @@ def _operand_arrays(kind: str, operands: Operands) -> tuple[list[Array], list[Ar
     if operands == "e4m3":
         scales = (
             scale(x, ("rows", "K/128"), "fp32"),
-            scale(weights, ("E", *(f"{a}/128" for a in w[1:])), "fp32"),
+            scale(weights, ("E", *(f"{label}/128" for label in w[1:])), "fp32"),
         )
         return [replace(x, formats=("e4m3",)), weights], list(scales)
 
@@ -211,17 +185,46 @@ def _operand_arrays(kind: str, operands: Operands) -> tuple[list[Array], list[Ar
     return [x, *values], [*further, replace(further[0], name="w_zero", formats=("uint8",), optional=True)]
 
 
-@cache
-def declare(kind: str, operands: Operands) -> Signature:
-    both_scaled, by_rows = operands in ("e4m3", "scaled"), kind not in ("wgrad", "dense")
-    w, out = _WEIGHTS.get(kind, ("E", "N", "K")), _OUT.get(kind, ("rows", "N"))
+def _epilogue_inputs(kind: str) -> list[Array]:
+    """What a product of grouped rows applies to its sums."""
 
     def small(name: str, *shape: str) -> Array:
         return Array(name, shape, ("fp32", "16-bit type"), optional=True, any_strides=True)
 
+    factors = [small("alpha", "E"), small("prob", "rows")]
+    if kind == "dglu":
+        return [Array("preact", _OUT_SHAPES[kind], ("16-bit type",)), *factors]
+    return [small("bias", *_W_SHAPES[kind][:2]), *factors]
+
+
+def _result_arrays(kind: str, operands: Operands) -> list[Array]:
+    """In the order that a call returns them."""
+
     def further(name: str, shape: tuple[str, ...], element: str, when: str | None = None) -> Array:
         return Array(name, shape, (element,), Role.RETURNED, when=when or f"return_{name}")
 
+    out, width = _OUT_SHAPES[kind], _OUT_SHAPES[kind][-1]
+    stored = ("rows", "out width") if operands == "scaled" else out
+    role = Role.RETURNED if operands == "listed" else Role.WRITTEN
+    arrays = [Array("out", stored, ("result type",), role, optional=True)]
+    if operands == "e4m3":
+        arrays.append(further("out_scale", ("rows", f"{width}/128"), "fp32", when="quantised"))
+    if operands == "scaled" and kind != "dense":
+        arrays.append(further("out_scale", ("rows", "out scales"), "scale type", when="quantised"))
+    if kind == "glu":
+        arrays.append(further("preact", ("rows", "2N"), "16-bit type"))
+    if kind == "dglu":
+        arrays += [further("dprob", ("rows",), "fp32"), further("act", ("rows", "N"), "16-bit type")]
+    if operands == "e4m3":
+        arrays.append(further("columnwise", out, "result type"))
+        arrays.append(further("column_scale", ("row blocks", width), "fp32", when="return_columnwise"))
+        arrays.append(further("amax", ("E",), "fp32"))
+    return arrays
+
+
+@cache
+def declare(kind: str, operands: Operands) -> Signature:
+    by_rows = kind not in ("wgrad", "dense")
     (arrays, scales), rules = _operand_arrays(kind, operands), _RULES
     options = [*GATE_OPTIONS] if kind in ("glu", "dglu") else []
     if kind != "dense":
@@ -231,48 +234,24 @@ def declare(kind: str, operands: Operands) -> Signature:
         index = Array("gather", ("rows",), ("int32", "int64"), optional=by_rows, any_strides=True)
         arrays.append(replace(index, shown_as="dy_gather") if operands == "gathered_dy" else index)
     arrays += scales
-    if both_scaled:
+    if operands in ("e4m3", "scaled"):
         options.append(Option("out_dtype", "str", "bf16"))
     if scales and operands != "e4m3":
-        own = _format_rules(operands, out[1])
+        own = _format_rules(operands, width=_OUT_SHAPES[kind][-1])
+        # Rules run in order, so those that the format replaces move behind the ones that they read.
         rules = {name: rule for name, rule in rules.items() if name not in own or name in SIZE_RULES} | own
         options.append(Option("format", "str"))
     if by_rows:
-        arrays.append(Array("preact", out, ("16-bit type",)) if kind == "dglu" else small("bias", *w[:2]))
-        arrays += [small("alpha", "E"), small("prob", "rows")]
-
-    # The results, in the order that a call returns them.
-    stored = ("rows", "out width") if operands == "scaled" else out
-    role = Role.RETURNED if operands == "listed" else Role.WRITTEN
-    arrays.append(Array("out", stored, ("result type",), role, optional=True))
-    if operands == "e4m3":
-        arrays.append(further("out_scale", ("rows", f"{out[1]}/128"), "fp32", "quantised"))
-    if operands == "scaled" and by_rows:
-        arrays.append(further("out_scale", ("rows", "out scales"), "scale type", "quantised"))
-    if kind == "glu":
-        arrays.append(further("preact", ("rows", "2N"), "16-bit type"))
-    if kind == "dglu":
-        arrays += [further("dprob", ("rows",), "fp32"), further("act", ("rows", "N"), "16-bit type")]
-    if operands == "e4m3":
-        arrays.append(further("columnwise", out, "result type"))
-        arrays.append(further("column_scale", ("row blocks", out[1]), "fp32", "return_columnwise"))
-        arrays.append(further("amax", ("E",), "fp32"))
+        arrays += _epilogue_inputs(kind)
+    arrays += _result_arrays(kind, operands)
     options += [Option(one.when, "bool", False) for one in arrays if one.when == f"return_{one.name}"]
     rules = rules | {"fields": partial(_problem_fields, operands)}  # It comes last, as it reads the others.
-    name = NAMES[kind] + f"_{operands}" * (operands != ("e4m3" if kind == "quant" else "bf16"))
+    is_usual = operands == ("e4m3" if kind == "quant" else "bf16")
+    name = NAMES[kind] if is_usual else f"{NAMES[kind]}_{operands}"
     shown_as = NAMES[kind] + {"e4m3": " in FP8", "scaled": " on quantised operands"}.get(operands, "")
     return Signature(
         name, tuple(arrays), tuple(options), batch="rows", derived=rules, record=Arguments, shown_as=shown_as
     )
-
-
-def weight_format(problem: Problem) -> str:
-    return str(problem.get("w_dtype", problem["dtype"]))
-
-
-def out_dtypes(dtype: str) -> tuple[str, ...]:
-    """What scaled operands can give: 16 bits, or their own format. A row of int8 spans many tiles."""
-    return SIXTEEN_BITS if dtype == "int8" else (*SIXTEEN_BITS, dtype)
 
 
 def _operands_of(problem: Problem) -> Operands:
@@ -300,50 +279,3 @@ def results(kind: str, problem: Problem) -> tuple[str, ...]:
     """The arguments that a launch writes."""
     signature, facts = facts_of(kind, problem)
     return tuple(array.name for array in signature.results(facts))
-
-
-def live_rows(problem: Problem) -> int:
-    """The rows expected to belong to a group: under expert parallelism the rest are other ranks'."""
-    return int(max(problem["rows"] // problem.get("ep", 1), 1))
-
-
-def contiguous_dimension(array: Array, w_major: str) -> int:
-    if array.name not in ("w", "w_scale", "w_zero"):
-        return len(array.shape) - 1
-    return next(index for index, label in enumerate(array.shape) if w_major.upper() in label)
-
-
-def is_aligned(tensor: Any, contiguous: int) -> bool:
-    """Whether one dimension is contiguous, and every run of it starts at a multiple of 16 bytes."""
-    strides = list(tensor.stride())
-    return (
-        strides.pop(contiguous) == 1
-        and tensor.data_ptr() % 16 == 0
-        and all(stride > 0 and stride * tensor.element_size() % 16 == 0 for stride in strides)
-    )
-
-
-def block_scales(facts: Facts) -> tuple[str, ...]:
-    """The arguments that have several values for each row, which kernels read together."""
-    return () if facts.get("format") in (None, "int8") else ("x_scale", "w_scale", "w_zero")
-
-
-def is_dense(scales: Any, contiguous: int) -> bool:
-    """Whether scales lie as a new tensor would, with this dimension last."""
-    scales = scales.transpose(contiguous, -1)
-    strides = tuple(prod(scales.shape[dim + 1 :]) for dim in range(scales.dim()))
-    return bool(scales.stride() == strides and scales.data_ptr() % 16 == 0)
-
-
-def as_product(kind: str, x: Any, w: Any) -> tuple[Any, Any]:
-    """Views of the two operands as x (rows, K) and w (groups or 1, weight rows, K) of x·wᵀ."""
-    if kind == "wgrad":
-        return w.T, x.T[None]
-    return x, as_weights(kind, w)
-
-
-def as_weights(kind: str, w: Any) -> Any:
-    """The same view of the weights alone, or of their scales if there are any."""
-    if w is None or kind not in ("dense", "dglu"):
-        return w
-    return w.mT if kind == "dglu" else w.T[None]

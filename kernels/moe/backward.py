@@ -17,7 +17,7 @@ from tuner.kernels.grouped.gradients import (
     products_on,
     weight_gradient,
 )
-from tuner.kernels.grouped.signature import preacts_per_column
+from tuner.kernels.grouped.kinds import preacts_per_column
 from tuner.kernels.moe.routing import COMBINE
 from tuner.kernels.moe.shapes import gathers_backward
 

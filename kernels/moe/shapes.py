@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tuner.kernels.grouped.signature import preacts_per_column
+from tuner.kernels.grouped.kinds import preacts_per_column
 
 Call = tuple[str, dict[str, Any]]
 """An operator's name, and a shape."""

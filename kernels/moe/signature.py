@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from tuner.kernels.formats import REPACKED, packing_rules
-from tuner.kernels.grouped.signature import GATE_OPTIONS, SIXTEEN_BITS, SIZE_RULES, Operands
+from tuner.kernels.grouped.kinds import SIXTEEN_BITS
+from tuner.kernels.grouped.signature import GATE_OPTIONS, SIZE_RULES, Operands
 from tuner.spec.signature import Array, Option, Role, Signature
 
 _SLOTS, _INDEX_TYPES = ("tokens", "top_k"), ("int64", "int32")

@@ -7,7 +7,7 @@ from math import ceil
 
 from tuner.kernels.grouped.estimates import blend, expert_classes
 from tuner.kernels.grouped.hopper.space import geometry
-from tuner.kernels.grouped.signature import EPILOGUE_VALUES
+from tuner.kernels.grouped.kinds import EPILOGUE_VALUES
 from tuner.spec.config import Config
 from tuner.spec.device import Device
 from tuner.spec.problem import Problem

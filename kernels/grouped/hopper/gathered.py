@@ -28,7 +28,7 @@ class Held(NamedTuple):
 
 
 def describe(t: Traits, x: cute.Tensor, w: cute.Tensor) -> Gathered:
-    """From the two views of `signature.as_product`."""
+    """From the two views of `strides.as_product`."""
     picked, other = (x, w[0, None, None]) if t.gathered == "dy" else (w[0, None, None], x)
     sizes = map(Int32, (*picked.shape, other.shape[1]))
     return Gathered(Int64(picked.iterator.toint()), 2 * Int64(picked.stride[1]), *sizes)

@@ -6,7 +6,7 @@ from typing import Any
 from tuner.kernels.formats import FOR_WEIGHTS
 from tuner.kernels.grouped.hopper import cost, fp8_cost, packed_cost, space
 from tuner.kernels.grouped.hopper.traits import Traits
-from tuner.kernels.grouped.signature import DTYPES, SIXTEEN_BITS, WITH_WEIGHTS
+from tuner.kernels.grouped.kinds import DTYPES, SIXTEEN_BITS, WITH_WEIGHTS
 from tuner.spec.config import Config
 from tuner.spec.device import Device
 from tuner.spec.implementation import CuteKernel, Implementation, Launch

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.kernels.grouped import signature
+from tuner.kernels.grouped import kinds, signature, strides
 from tuner.kernels.grouped.hopper.padding import through_copies
 from tuner.kernels.grouped.hopper.parts import BOX
 from tuner.kernels.grouped.hopper.traits import Traits
@@ -20,15 +20,15 @@ _NO_ROUTING = (0, 0, 0, 0)
 
 def _small(tensor: Tensor) -> tuple[int, int, int, int]:
     """The fields of an `arguments.SmallInput`."""
-    width, strides = tensor.element_size(), tensor.stride()
-    return tensor.data_ptr(), strides[0] * width, strides[-1] * width, width
+    width, steps = tensor.element_size(), tensor.stride()
+    return tensor.data_ptr(), steps[0] * width, steps[-1] * width, width
 
 
 def _box_rows(t: Traits, problem: Problem) -> int:
     """About a group's rows: whatever a box holds beyond them is loaded for nothing, or slowly zero-filled."""
     if t.kind == "wgrad":
         return BOX
-    typical = (2 << (signature.live_rows(problem) - 1).bit_length()) // problem.get("experts", 2)
+    typical = (2 << (kinds.live_rows(problem) - 1).bit_length()) // problem.get("experts", 2)
     return min(32, t.tile.m, 1 << max(typical, t.tile.m // 8).bit_length() - 1)
 
 
@@ -82,9 +82,9 @@ def bind(t: Traits, config: Config, problem: Problem, device: Device, compiled: 
 
     def with_steps(a: signature.Arguments) -> None:
         """For tensors that the kernel wants cleared or as other views, and for its partial sums."""
-        (x, w), out, w_scale = signature.as_product(t.kind, a.x, a.w), a.out, a.w_scale
+        (x, w), out, w_scale = strides.as_product(t.kind, a.x, a.w), a.out, a.w_scale
         if scaled:
-            _, w_scale = signature.as_product(t.kind, a.x_scale, w_scale)
+            _, w_scale = strides.as_product(t.kind, a.x_scale, w_scale)
         if epilogue.columnwise:
             a.column_scale.fill_(1)  # The groups may need fewer blocks than there is room for.
         if epilogue.amax:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tuner.kernels.formats import FORMATS
-from tuner.kernels.grouped import signature
+from tuner.kernels.grouped import signature, strides
 from tuner.kernels.grouped.hopper.traits import Traits
 from tuner.spec.implementation import Launch
 from tuner.spec.problem import Problem
@@ -26,9 +26,9 @@ def through_copies(launch: Launch, t: Traits, problem: Problem) -> Launch:
 
     def fitting(name: str, tensor: Tensor) -> Tensor:
         shape = [wide.get(label, size) for label, size in zip(shapes[name], tensor.shape, strict=True)]
-        contiguous = signature.contiguous_dimension(declared.by_name[name], t.w_major)
+        contiguous = strides.contiguous_dimension(declared.by_name[name], t.w_major)
         if tuple(shape) == tensor.shape and (
-            name not in signature.MATRICES or signature.is_aligned(tensor, contiguous)
+            name not in strides.MATRICES or strides.is_aligned(tensor, contiguous)
         ):
             return tensor
         shape[contiguous], shape[-1] = shape[-1], shape[contiguous]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from tuner.kernels.grouped.signature import preacts_per_column
+from tuner.kernels.grouped.kinds import preacts_per_column
 
 BOX = 64
 """The M of a WGMMA, and the side of a square TMA box: 64 16-bit elements fill a 128-byte swizzled row."""

@@ -17,7 +17,7 @@ from math import ceil
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from tuner.kernels.grouped import signature
+from tuner.kernels.grouped import kinds
 from tuner.kernels.grouped.hopper.parts import BOX, FORMATS, TileShape
 from tuner.kernels.grouped.hopper.smem import COUNTER_SLOTS
 from tuner.kernels.grouped.hopper.traits import Traits
@@ -49,13 +49,13 @@ class Geometry(NamedTuple):
 
 
 def geometry(kind: str, problem: Problem, split: int = 1) -> Geometry:
-    k, n, rows = problem["k"], problem["n"], signature.live_rows(problem)
+    k, n, rows = problem["k"], problem["n"], kinds.live_rows(problem)
     if kind == "dense":
         return Geometry(split, split * rows, k / split, n)
     experts = problem["experts"]
     if kind == "wgrad":
         return Geometry(experts, experts * n, rows / experts + BOX / 2, k)
-    return Geometry(experts, rows, k, signature.weight_rows(kind, problem))
+    return Geometry(experts, rows, k, kinds.weight_rows(kind, problem))
 
 
 def _compiled_fields(kind: str, problem: Problem) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tuner.kernels.common.triton.implementation import SUPPORT as TRITON_SUPPORT
 from tuner.kernels.formats import FORMATS
-from tuner.kernels.grouped.signature import EPILOGUE_VALUES, weight_format, weight_rows
+from tuner.kernels.grouped.kinds import EPILOGUE_VALUES, weight_format, weight_rows
 from tuner.spec.config import Config, grid
 from tuner.spec.device import H100, Device
 from tuner.spec.implementation import Implementation, Launch

@@ -3,7 +3,7 @@
 from math import ceil
 
 from tuner.kernels.grouped.estimates import blend, expert_classes
-from tuner.kernels.grouped.signature import EPILOGUE_VALUES, live_rows, weight_rows
+from tuner.kernels.grouped.kinds import EPILOGUE_VALUES, live_rows, weight_rows
 from tuner.kernels.grouped.triton.plan import (
     is_widened,
     quantises_later,

@@ -1,4 +1,4 @@
-"""The main loop. A block multiplies one tile of x·wᵀ, as `signature.as_product` views each kind."""
+"""The main loop. A block multiplies one tile of x·wᵀ, as `strides.as_product` views each kind."""
 
 from typing import Any, NamedTuple
 

@@ -13,7 +13,7 @@ from tuner.kernels.common.triton.memory import strided, strided_bytes, untyped
 from tuner.kernels.common.triton.program import Program, has_fp8, has_pdl
 from tuner.kernels.formats import FORMATS, ROW_FORMATS
 from tuner.kernels.fp8.format import BLOCK, blocks
-from tuner.kernels.grouped import signature
+from tuner.kernels.grouped import kinds, strides
 from tuner.kernels.grouped.inputs import make_case
 from tuner.kernels.grouped.reference import unrounded
 from tuner.kernels.grouped.signature import Arguments
@@ -35,9 +35,7 @@ from tuner.spec.support import capability
 
 
 def _matrix(problem: Problem, device: Device) -> Callable[[Tensor | None], Any]:
-    return (
-        strided_bytes if FORMATS[signature.weight_format(problem)].scale and not has_fp8(device) else strided
-    )
+    return strided_bytes if FORMATS[kinds.weight_format(problem)].scale and not has_fp8(device) else strided
 
 
 def _most_tiles(rows: int, experts: int, height: int) -> int:
@@ -66,7 +64,7 @@ def _product(kind: str, config: Config, problem: Problem, device: Device) -> Cal
     k = problem["k"]
     column_tiles, matrix = -(-n // (plan.parts * plan.tile_columns)), _matrix(problem, device)
     scales = ("x_scale", "w_scale", "w_zero") * (plan.format not in (None, "int8"))
-    hinted = (*signature.MATRICES, *scales, "n", "rows" if kind == "wgrad" else "k")
+    hinted = (*strides.MATRICES, *scales, "n", "rows" if kind == "wgrad" else "k")
     starts_of = listed.starts(device) if "w_list" in problem else None
     # Triton divides the stages between a load of indices and the loads that use them.
     stages = 2 * config["stages"] - 1 if plan.gathered else config["stages"]
@@ -79,7 +77,7 @@ def _product(kind: str, config: Config, problem: Problem, device: Device) -> Cal
 
     def multiply(args: Arguments, out: Tensor, out_scale: Tensor | None) -> None:
         w, w_starts = (args.w[0][None], starts_of(args.w)) if starts_of else (args.w, None)
-        (x, w), gather = signature.as_product(kind, args.x, w), args.gather
+        (x, w), gather = strides.as_product(kind, args.x, w), args.gather
         (tokens, depth), rows = x.shape, out.shape[-2]
         if kind == "wgrad":
             w, out = w.expand(experts, -1, -1), out.flatten(0, 1)
@@ -96,8 +94,8 @@ def _product(kind: str, config: Config, problem: Problem, device: Device) -> Cal
             matrix(out),
             strided(args.act),
             matrix(args.x_scale),
-            None if args.w_scale is None else matrix(signature.as_weights(kind, args.w_scale)),
-            None if args.w_zero is None else strided(signature.as_weights(kind, args.w_zero)),
+            None if args.w_scale is None else matrix(strides.as_weights(kind, args.w_scale)),
+            None if args.w_zero is None else strided(strides.as_weights(kind, args.w_zero)),
             w_starts,
             matrix(out_scale),
             strided(args.offsets),
@@ -130,7 +128,7 @@ def _second_pass(problem: Problem, device: Device) -> Callable[[Arguments, Tenso
     if not (problem["columnwise"] or problem["amax"]):
         quantise_rows = row_quantiser(device, vary)
         return lambda args, values: quantise_rows(values, args.out, args.out_scale)
-    hinted = (*signature.MATRICES, "unrounded", "width")
+    hinted = (*strides.MATRICES, "unrounded", "width")
     by_groups = Program(quantise.by_groups, searched_experts(problem), device, hinted, vary, num_warps=8)
 
     def launch(args: Arguments, values: Tensor) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tuner.kernels.formats import FORMATS, ROW_FORMATS
 from tuner.kernels.fp8.format import BLOCK
-from tuner.kernels.grouped.signature import preacts_per_column, weight_format
+from tuner.kernels.grouped.kinds import preacts_per_column, weight_format
 from tuner.spec.config import Config
 from tuner.spec.device import Device
 from tuner.spec.problem import Problem

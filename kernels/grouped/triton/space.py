@@ -10,7 +10,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from tuner.kernels.formats import FORMATS, ROW_FORMATS
-from tuner.kernels.grouped.signature import live_rows, weight_format, weight_rows
+from tuner.kernels.grouped.kinds import live_rows, weight_format, weight_rows
 from tuner.kernels.grouped.triton.plan import (
     accumulators,
     is_native,

@@ -5,7 +5,7 @@ import torch
 
 from tuner.kernels.grouped.hopper import space
 from tuner.kernels.grouped.hopper.traits import Traits
-from tuner.kernels.grouped.signature import NAMES
+from tuner.kernels.grouped.kinds import NAMES
 from tuner.measure.tensors import SeededTensors
 from tuner.measure.verify import Verifier
 from tuner.runtime.kernel_cache import build

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tuner.kernels.grouped.signature import NAMES
+from tuner.kernels.grouped.kinds import NAMES
 from tuner.measure.tensors import SeededTensors
 from tuner.measure.verify import Verifier
 from tuner.runtime.devices import describe

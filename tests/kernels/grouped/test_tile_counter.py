@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.kernels.grouped.test_space import check
-from tuner.kernels.grouped.signature import NAMES
+from tuner.kernels.grouped.kinds import NAMES
 from tuner.measure.tensors import SeededTensors
 from tuner.ops import grouped_gemm
 from tuner.spec import registry
