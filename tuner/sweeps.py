@@ -13,8 +13,9 @@ from tuner.measure.protocol import DEFAULT_TIMEOUT_S
 from tuner.search import sweep as search
 from tuner.search.jobs import Backend, Event, Options, Planner, read_seconds
 from tuner.search.machine import device_for_listing, local
+from tuner.search.request import Request
 from tuner.search.sampler import check_sampler
-from tuner.search.sweep import Plan, Report, Request
+from tuner.search.sweep import Plan, Report
 from tuner.search.workload import Operators, Shape, Target, asked_targets, load_operators
 from tuner.spec import registry
 from tuner.spec.device import Device

@@ -13,6 +13,7 @@ from tuner.search import exchange, sweep
 from tuner.search.jobs import Backend, Options, Result, Status
 from tuner.search.machine import local
 from tuner.search.remote import Service
+from tuner.search.request import stale_targets
 from tuner.spec.errors import RefusalError, StorageError
 from tuner.spec.labels import bucket_label, fields_text, time_label
 from tuner.spec.operator import Operator
@@ -138,13 +139,14 @@ class FleetWorker:
         targets = [(task.op, task.problem)]
         try:
             if task.stale:  # It is timed again at the problem that it won at.
-                targets = sweep.stale_targets(self._store, task.op, targets, self._device) or targets
+                targets = stale_targets(self._store, task.op, targets, self._device) or targets
             jobs = sweep.jobs_of(self._store, targets, self._device)
             self._backend = self._backend or self._resources.enter_context(
                 local(self._where, options, lambda _: jobs)
             )
             events = self._backend.tune(jobs, options)
-            return sweep.save_all(self._store, jobs, events, lambda _: self._lease.check())[0][0]
+            [result], _ = sweep.save_all(self._store, jobs, events, lambda _: self._lease.check())
+            return result
         except (ClaimLostError, StorageError):
             raise
         except Exception as error:  # An operator's own code may raise anything.

@@ -54,13 +54,13 @@ def bench(
         targets = targets or [target for one in operators for target in default_targets(one, runner.device)]
         subjects = [Subject(*target, runner.where, seconds) for target in targets]
         plans = [(subject, _contenders(subject, runner, session)) for subject in subjects]
-        needs = [_request_binaries(*plan, runner, pool) for plan in plans]
+        binaries = [_request_binaries(subject, configs, runner, pool) for subject, configs in plans]
         # Every compile ends before any timing begins.
-        failures = [{name: fault for name in need if (fault := pool.finish(need[name]))} for need in needs]
+        failures = [_compile_failures(of_plan, pool) for of_plan in binaries]
         return [
             row
-            for plan, failed in zip(plans, failures, strict=True)
-            for row in _compare(runner, *plan, failed)
+            for (subject, configs), failed in zip(plans, failures, strict=True)
+            for row in _compare(runner, subject, configs, failed)
         ]
 
 
@@ -75,7 +75,12 @@ def _request_binaries(
     return binaries
 
 
+def _compile_failures(binaries: Mapping[str, Binary | None], pool: CompilePool) -> dict[str, Failure]:
+    return {name: failure for name, binary in binaries.items() if (failure := pool.finish(binary))}
+
+
 def _contenders(subject: Subject, runner: Runner, session: Session) -> dict[str, Config | None]:
+    """Each contender's config, by its name. Stock PyTorch has none."""
     op, bucket = subject.op, subject.op.bucket(subject.problem)
     choice = session.choose(op, bucket, runner.device)
     configs: dict[str, Config | None] = {choice.source: choice.config}
@@ -88,6 +93,7 @@ def _contenders(subject: Subject, runner: Runner, session: Session) -> dict[str,
 def _compare(
     runner: Runner, subject: Subject, configs: Mapping[str, Config | None], failures: dict[str, Failure]
 ) -> list[Row]:
+    """Time the contenders side by side. If one fails, it joins `failures`, and the rest start again."""
     figures: dict[str, dict[str, Any]] = {}
     while not figures and (names := [name for name in configs if name not in failures]):
         answer = runner.worker.call(f"{TASKS}:compare", subject, [configs[name] for name in names], _ROUNDS)
@@ -106,7 +112,14 @@ def _compare(
             }
     for name, failure in failures.items():
         figures[name] = {"error": f"{failure.outcome.value}: {headline(failure.error)}"}
-    shared = (subject.op.name, runner.device.name, dict(subject.problem))
     return [
-        Row(*shared, name, None if c is None else to_json(c), **figures[name]) for name, c in configs.items()
+        Row(
+            op=subject.op.name,
+            gpu=runner.device.name,
+            problem=dict(subject.problem),
+            contender=name,
+            config=None if config is None else to_json(config),
+            **figures[name],
+        )
+        for name, config in configs.items()
     ]

@@ -51,17 +51,15 @@ def build_ahead(
     }
     errors = _compile(missing) if missing else []
     unknown = [] if operator else sorted({entry.op for entry in snapshot} - set(registry.names()))
-    folder = settings.cache_dir() / "kernels" / device.arch
-    kernels = len(binaries.keys() - {None}) - len(errors)
     return Built(
-        device.arch,
-        snapshot.revision,
-        str(folder),
-        len(targets),
-        kernels,
-        len(missing) - len(errors),
-        unknown,
-        errors,
+        arch=device.arch,
+        revision=snapshot.revision,
+        folder=str(settings.cache_dir() / "kernels" / device.arch),
+        buckets=len(targets),
+        kernels=len(binaries.keys() - {None}) - len(errors),
+        compiled=len(missing) - len(errors),
+        unknown_ops=unknown,
+        errors=errors,
     )
 
 

@@ -127,7 +127,8 @@ def back_up(path: Path, source: Service | Database) -> None:
 
 
 def _check_target(path: Path, source: Service | Database) -> None:
-    if path.resolve() in (own := Path(source.name).resolve(), *log_files(own)):
+    own = Path(source.name).resolve()
+    if path.resolve() in (own, *log_files(own)):
         raise InputError(f"{path} is the database itself: name another file")
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file: name one")
@@ -157,4 +158,5 @@ def _batches(items: Iterable[export.Item]) -> Iterator[str]:
 
 
 def _document(items: list[export.Item]) -> str:
+    """An export of these items, which the format wants with the winners first."""
     return "".join(export.document(0, sorted(items, key=lambda item: item[0] == "trials")))

@@ -17,7 +17,8 @@ KnobValues = dict[str, list[Any]]
 
 # The samplers that cannot tell when to stop get this many trials, unless they are given a limit.
 _DEFAULT_TRIALS = 64
-# An earlier search met the stopping rule before the space grew, so new configs get this many trials anyway.
+# When the space grows after a search has ended, the stored trials already meet the stopping rule. So the new
+# configs get this many trials regardless.
 _FEWEST_NEW_CONFIGS = 8
 
 

@@ -10,11 +10,12 @@ from tuner.search.candidates import Candidate, TrialLog
 from tuner.spec.config import to_json
 from tuner.spec.records import Final, Finalist
 
-# A trial's time can be this far from the config's time at steady power, so all within it reach the final.
+# A trial can be off by this factor from the time at steady power, so all configs this close reach the final.
 _CLOSE = 1.15
 _FEWEST_FINALISTS, _MOST_FINALISTS = 3, 10
 # Even one of the best three stays out of the final if it is this many times slower than the best.
 _TOO_SLOW = 3
+# A stale winner's renewal times at most this many of its finalists: those within this factor of the best.
 _MOST_LEADERS, _CLOSE_LEADER = 3, 1.1
 
 

@@ -1,10 +1,10 @@
 """What goes into the tuning of a bucket and what comes out, as plain data that can cross machines."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from statistics import mode
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tuner.measure.failures import Failure, headline
@@ -20,14 +20,16 @@ from tuner.spec.records import Key, Outcome, Provenance, Trial, Winner
 if TYPE_CHECKING:
     from tuner.search.optuna_strategy import GivenSampler
 
-_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+MOST_RELATED = 3
+"""How many other buckets' trials a search starts from."""
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
 class Options:
     sampler: "str | GivenSampler" = "auto"
     trials: int | None = None
-    """For each bucket, earlier ones included. None leaves it to the sampler."""
+    """The most trials for each bucket, stored ones included. None lets the sampler decide when to stop."""
     budget: float | None = None
     """Seconds for all buckets together."""
     timeout: float = DEFAULT_TIMEOUT_S
@@ -95,7 +97,7 @@ class Result:
     status: Status
     winner: Winner | None = None
     trials: int = 0
-    """Those that this sweep ran."""
+    """How many trials this sweep ran."""
     failures: int = 0
     error: str | None = None
     """Why there is no winner."""
@@ -175,14 +177,15 @@ def trial_of(config: Config, problem: Problem, provenance: Provenance, outcome: 
 
 def commonest_cause(trials: Sequence[Trial]) -> str:
     """One line on why most of these failed."""
-    outcome, count = Counter(t.outcome for t in trials if t.outcome != Outcome.OK).most_common(1)[0]
-    cause = Counter(headline(t.error or "") for t in trials if t.outcome == outcome).most_common(1)[0][0]
-    return f"{outcome.value} in {count} of {len(trials)}: {cause}"
+    outcomes = [trial.outcome for trial in trials if trial.outcome != Outcome.OK]
+    outcome = mode(outcomes)
+    cause = mode(headline(trial.error or "") for trial in trials if trial.outcome == outcome)
+    return f"{outcome.value} in {outcomes.count(outcome)} of {len(trials)}: {cause}"
 
 
 def read_seconds(name: str, given: float | str) -> float:
     """A duration such as 90, `90s`, `1.5m` or `2h`."""
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+) *([a-z]*)", str(given).strip().lower())
-    if not match or match[2] not in _UNITS or not float(match[1]):
+    match = re.fullmatch(r"(?P<count>\d{1,9}(\.\d*)?|\.\d+) *(?P<unit>[a-z]*)", str(given).strip().lower())
+    if not match or match["unit"] not in _UNIT_SECONDS or not float(match["count"]):
         raise InputError(f"{name} {given!r:.60} is not a duration: give one above zero, like 90s, 5m or 2h")
-    return float(match[1]) * _UNITS[match[2]]
+    return float(match["count"]) * _UNIT_SECONDS[match["unit"]]

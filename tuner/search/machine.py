@@ -27,14 +27,13 @@ class Machine:
             found = first.call(f"{TASKS}:devices")
             if isinstance(found, Failure):
                 raise TunerError(f"cannot list this machine's devices: {found.error}")
-            names = _choose(found, device)
+            names = _choose({name: is_idle for name, (_, is_idle) in found.items()}, device)
         except BaseException:
             first.close()
             raise
-        self.first_gpu = found["cuda:0"][0] if "cuda:0" in found else None
-        self.runners = [
-            Runner(name, found[name][0], Worker() if i else first) for i, name in enumerate(names)
-        ]
+        models: dict[str, Device] = {name: model for name, (model, _) in found.items()}
+        self.first_gpu = models.get("cuda:0")
+        self.runners = [Runner(name, models[name], Worker() if i else first) for i, name in enumerate(names)]
 
     def __enter__(self) -> Self:
         return self
@@ -80,10 +79,11 @@ def _check_name(device: str | None) -> None:
         raise InputError(f"the device {device!r:.60} is not allowed: give cpu, cuda or cuda:N")
 
 
-def _choose(found: dict[str, tuple[Device, bool]], wanted: str | None) -> list[str]:
-    gpus = [name for name in found if name != "cpu"]
-    if wanted in found:
+def _choose(is_idle: dict[str, bool], wanted: str | None) -> list[str]:
+    """The devices to use. `is_idle` has every device of this machine, by its name in PyTorch."""
+    gpus = [name for name in is_idle if name != "cpu"]
+    if wanted in is_idle:
         return [wanted]
     if wanted is None or (wanted == "cuda" and gpus):
-        return [name for name in gpus if found[name][1]] or gpus or ["cpu"]
-    raise InputError(f"there is no device {wanted}: this machine has {', '.join(found)}")
+        return [name for name in gpus if is_idle[name]] or gpus or ["cpu"]
+    raise InputError(f"there is no device {wanted}: this machine has {', '.join(is_idle)}")

@@ -4,20 +4,18 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tuner.db.store import Store
-from tuner.search.jobs import History, Measured, Result, Status
+from tuner.search.jobs import MOST_RELATED, History, Measured, Result, Status
 from tuner.spec.records import Key, Winner
-
-_MOST_RELATED = 3
 
 
 def load_history(store: Store, key: Key, source_hashes: Collection[str] = ()) -> History:
-    """The standing winner is that of one of these identities, or else another's, which is stale."""
-    related = [store.trials(other) for other in store.neighbours(key)[:_MOST_RELATED]]
+    """Its standing winner is of one of these source hashes if there is one. Any other is stale."""
+    related = [store.trials(other) for other in store.neighbours(key)[:MOST_RELATED]]
     return History(store.trials(key), store.winner(key, prefer=source_hashes), related)
 
 
 def standing_winners(db: str | None, op: str) -> list[Winner]:
-    """An operator's, of every device and identity."""
+    """All of an operator's standing winners, of every device and identity."""
     with Store(db, "read") as store:
         return store.winners(op)
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner.search.csv_text import csv_rows
 from tuner.search.space import Space
-from tuner.search.table import csv_rows
 from tuner.spec.config import Config, config_key
 from tuner.spec.errors import InputError
 
@@ -91,7 +91,7 @@ def _rows(lines: Iterator[tuple[int, list[str]]], names: list[str]) -> Iterator[
 
 
 def _configs(rows: list[_Row], names: list[str]) -> list[dict[str, Any]]:
-    """The knobs stand before `ms`. Later columns are remarks, unless it takes them to tell rows apart."""
+    """The knobs stand before `ms`. Later columns count as knobs only if rows are otherwise alike."""
     values = {cell: _value(cell) for cell in {cell for _, row in rows for cell in row.values()}}
     for columns in (names[: names.index("ms")], names):
         knobs = sorted(name for name in columns if name not in _NOT_KNOBS)

@@ -32,7 +32,8 @@ class Service:
         token = settings.token() or settings.publish_token()
         self._url, self._timeout, self._reader = url, timeout, Client(url, token, timeout)
         self.name = self._reader.name
-        self._snapshot: tuple[str | None, Snapshot] = None, Snapshot()
+        self._snapshot = Snapshot()
+        self._etag: str | None = None
 
     @classmethod
     def named(cls, url: str | None = None, db: str | None = None) -> Service | None:
@@ -56,11 +57,11 @@ class Service:
 
     def snapshot(self, arch: str | None, gpu: str | None, revision: int | None = None) -> Snapshot:
         """It may hold other models' winners too. One that has not changed is not sent again."""
-        known, query = self._snapshot[0], {"arch": arch, "gpu": gpu, "revision": revision}
-        if content := self._reader.get("/v1/snapshot", query, known):
+        query = {"arch": arch, "gpu": gpu, "revision": revision}
+        if content := self._reader.get("/v1/snapshot", query, self._etag):
             with self._reading():
-                self._snapshot = etag([content]), Snapshot.decode(content)
-        return self._snapshot[1]
+                self._snapshot, self._etag = Snapshot.decode(content), etag([content])
+        return self._snapshot
 
     def misses(self, gpu: str | None = None) -> list[Miss]:
         content = self._reader.get("/v1/misses", {"gpu": gpu})
@@ -73,8 +74,9 @@ class Service:
             query = {**only, "limit": wanted, "before": found[-1].number if found else None}
             content = self._reader.get("/v1/history", query)
             with self._reading():
-                found += (more := list(map(Revision.from_json, json.loads(content or b"")["revisions"])))
-            if len(more) < wanted:
+                page = list(map(Revision.from_json, json.loads(content or b"")["revisions"]))
+            found += page
+            if len(page) < wanted:
                 break
         return found
 
@@ -122,6 +124,7 @@ class Service:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
+        """Whatever goes wrong in decoding a reply here is blamed on the reply."""
         try:
             yield
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):

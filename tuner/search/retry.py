@@ -8,7 +8,9 @@ from tuner.measure.failures import Failure
 from tuner.measure.protocol import DEFAULT_TIMEOUT_S, TASKS, Subject
 from tuner.search.jobs import key_for, read_seconds, trial_of
 from tuner.search.machine import Machine
+from tuner.search.scheduler import Runner
 from tuner.search.workload import load_operator, named_operator
+from tuner.spec.config import Config
 from tuner.spec.errors import InputError, TunerError
 from tuner.spec.operator import Operator
 from tuner.spec.provenance import provenance
@@ -50,9 +52,18 @@ def retry(
             subject = Subject(operator, problem, runner.where, seconds)
             outcome: Failure | float | None = pool.finish(Binary.of(operator, config, problem, runner.device))
             if outcome is None:
-                answer = runner.worker.call(f"{TASKS}:final", subject, [config], [], True)
-                if isinstance(answer, Failure) and not answer.blame:
-                    raise TunerError(answer.error)
-                outcome = answer if isinstance(answer, Failure) else median(answer.samples[0][0])
+                outcome = _final_alone(runner, subject, config)
         code = provenance(operator.implementation(config))
         return store.add_trials(key, [trial_of(config, problem, code, outcome)])[0]
+
+
+def _final_alone(runner: Runner, subject: Subject, config: Config) -> Failure | float:
+    """The config's failure, or its time at the problem, in a final that has no other finalist."""
+    incumbents, prove_all = list[int](), True
+    answer = runner.worker.call(f"{TASKS}:final", subject, [config], incumbents, prove_all)
+    if isinstance(answer, Failure):
+        if not answer.blame:
+            raise TunerError(answer.error)
+        return answer
+    [samples_by_point] = answer.samples
+    return float(median(samples_by_point[0]))

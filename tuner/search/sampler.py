@@ -13,6 +13,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from tuner.search import strategies
+from tuner.search.jobs import MOST_RELATED
 from tuner.search.space import Space
 from tuner.spec.config import Config
 from tuner.spec.errors import InputError
@@ -21,14 +22,13 @@ if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
 
 SAMPLERS = ("auto", "tpe", "random", "grid")
-_OUR_OWN: dict[str, Callable[[Space, strategies.Priors, int], strategies.Strategy]] = {
+_WITHOUT_OPTUNA: dict[str, Callable[[Space, strategies.Priors, int], strategies.Strategy]] = {
     "auto": strategies.ModelStrategy,
     "random": strategies.RandomStrategy,
     "grid": strategies.GridStrategy,
 }
 Measurement = tuple[Config, float | None]
 """A config, as declared or as JSON data, and its time: None where it failed."""
-_MOST_RELATED = 3
 
 
 class Search:
@@ -58,8 +58,8 @@ class Search:
             times for times in map(self._times, related) if min(times.values(), default=math.inf) < math.inf
         )
         priors = strategies.Priors(
-            np.array(costs, dtype=float) if costs is not None and len(set(costs)) > 1 else None,
-            list(islice(usable, _MOST_RELATED)),
+            costs=np.array(costs, dtype=float) if costs is not None and len(set(costs)) > 1 else None,
+            related=list(islice(usable, MOST_RELATED)),
         )
         self._strategy = _strategy(sampler, self._space, priors, seed)
         for position, time in self._times(earlier).items():
@@ -90,6 +90,7 @@ class Search:
             return not self._strategy.open.any() or self._strategy.converged()
 
     def _times(self, results: Iterable[Measurement]) -> dict[int, float]:
+        """The times by position in the space. A failure's is infinite."""
         return {
             position: time if time is not None and time > 0 else math.inf
             for config, time in results
@@ -112,8 +113,8 @@ def check_sampler(sampler: object) -> None:
 def _strategy(
     sampler: str | BaseSampler, space: Space, priors: strategies.Priors, seed: int
 ) -> strategies.Strategy:
-    if isinstance(sampler, str) and sampler in _OUR_OWN:
-        return _OUR_OWN[sampler](space, priors, seed)
+    if isinstance(sampler, str) and sampler in _WITHOUT_OPTUNA:
+        return _WITHOUT_OPTUNA[sampler](space, priors, seed)
     from optuna.samplers import GridSampler
 
     from tuner.search.optuna_strategy import OptunaGridStrategy, OptunaStrategy, TpeStrategy

@@ -22,10 +22,11 @@ from tuner.spec.errors import InputError, StorageError
 from tuner.spec.keys import distance
 from tuner.spec.records import Key, Outcome, Trial
 
+# A bucket has at most this many proposals waiting for their binaries or their trials.
 _LONGEST_QUEUE = 16
 # A final takes about this many seconds, which each bucket keeps back from its share of a budget.
 _FINAL_S = 0.7
-# A finished bucket guides the open ones that are at most this far from it.
+# A finished bucket guides the open ones whose sizes are at most this many doublings from its own.
 _RELATED_DISTANCE = 4
 
 
@@ -122,12 +123,10 @@ class _Scheduler:
         return events
 
     def _admit(self) -> None:
-        """Open one more job, if there is room, and give it its share of the budget."""
+        """Open one more job if there is room, and close those whose model of device has no runner left."""
         if self._queue and len(self._open) < self._most_open:
-            now, unfinished = time.monotonic(), len(self._queue) + len(self._open)
-            share_s = max(0, self._deadline - now) * min(1, self._most_open / unfinished)
-            finals_s = _FINAL_S * min(unfinished, self._most_open) / max(1, len(self._runners))
-            job, trials_until = self._queue.popleft(), now + max(share_s / 2, share_s - finals_s)
+            trials_until = self._trials_deadline()
+            job = self._queue.popleft()
             try:
                 tuning = tuning_for(job, self._options, self._pool)
                 self._open.append(_OpenJob(job, tuning, trials_until))
@@ -138,7 +137,15 @@ class _Scheduler:
             if error := self._unusable.get(one.job.device):
                 self._close(one, one.tuning.fail(error, Status.BUSY))
 
+    def _trials_deadline(self) -> float:
+        """When a job that opens now must end its trials, to leave time for the finals and the later jobs."""
+        now, unfinished = time.monotonic(), len(self._queue) + len(self._open)
+        share_s = max(0, self._deadline - now) * min(1, self._most_open / unfinished)
+        finals_s = _FINAL_S * min(unfinished, self._most_open) / max(1, len(self._runners))
+        return now + max(share_s / 2, share_s - finals_s)
+
     def _enforce_budget(self) -> None:
+        """Cut short the trials of the jobs that are late. A final always runs to its end."""
         now = time.monotonic()
         for runner in self._runners:
             if runner.request and not isinstance(runner.request.step, FinalStep) and now > self._deadline:
@@ -185,13 +192,15 @@ class _Scheduler:
             worker.send(f"{TASKS}:final", subject, configs, step.incumbents, prove_all)
         else:
             worker.send(f"{TASKS}:prepare", subject)
-        runner.request, owner.prepared = _Request(owner, subject, step, worker.requests == 1), True
+        runner.request = _Request(owner, subject, step, in_new_worker=worker.requests == 1)
+        owner.prepared = True
 
     def _feed_pool(self) -> bool:
         """Propose ahead, so that neither the compiler nor a device waits. True if there may be more to do."""
         tunings = [one.tuning for one in self._open if one.tuning.compiles]
         on_gpus = [one.request.owner.tuning for one in self._runners if one.request and not one.device.is_cpu]
         depth = min(_LONGEST_QUEUE, max(BATCH, 2 * len(self._pool.workers) // max(1, len(tunings))))
+        # A queue of one holds only the trial that is running, so its GPU would be idle next.
         short = [tuning for tuning in on_gpus if _queued(tuning) == 1]
         if self._pool.needs_work:
             short += sorted((tuning for tuning in tunings if _queued(tuning) < depth), key=_queued)

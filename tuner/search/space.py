@@ -31,6 +31,7 @@ class Space(Sequence[Config]):
         """(configs, features), each from -0.5 to 0.5."""
         self.levels = [_levels(feature) for feature in self.features.T]
         """For each feature, (values, configs): which configs have each of its values."""
+        # The mantissa that `frexp` gives is 0.5 just for a power of two.
         self.off_powers = _varying(np.abs(np.frexp(_sizes(values))[0]) > 0.5 for values in knobs)
         """For each knob that has both kinds of number: 1 where a config's is no power of two."""
         self.oddness = sum((np.array(list(map(_oddness, values))) for values in knobs), np.zeros(len(rows)))
@@ -49,6 +50,7 @@ class Space(Sequence[Config]):
 
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The plain values within nested JSON data, each with its path."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _scalars(f"{name}/{key}", item)
@@ -76,17 +78,18 @@ def _features(values: list[Any]) -> Iterator[np.ndarray]:
 
 
 def _levels(feature: np.ndarray) -> np.ndarray:
-    """Very many values make a smooth scale, and get no rows."""
+    """A row for each of the feature's values. With very many it is a smooth scale, and gets no rows."""
     values = np.unique(feature)
-    return feature == values[: len(values) if len(values) <= _MOST_LEVELS else 0, None]
+    levels = values if len(values) <= _MOST_LEVELS else values[:0]
+    return feature == levels[:, None]
 
 
 def _oddness(value: Any) -> float:
     """Sizes like 96 and 192 are round: they fill whole warps, and their odd factor is at most 3."""
     if not isinstance(value, int) or value <= _LARGEST_COUNT:
         return 0.0
-    factor = value // (value & -value)
-    return (value % _WARP > 0) + (math.log2(factor) / 2 if factor > 3 else 0.0)
+    odd_factor = value // (value & -value)
+    return (value % _WARP > 0) + (math.log2(odd_factor) / 2 if odd_factor > 3 else 0.0)
 
 
 def _varying(columns: Iterable[np.ndarray]) -> list[np.ndarray]:

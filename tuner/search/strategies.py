@@ -16,7 +16,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from tuner.search import transfer
+from tuner.search import warm_start
 from tuner.search.space import Space
 from tuner.search.surrogate import Posterior, Surrogate, normal_scores, rank_scores, speed_scores
 
@@ -32,13 +32,15 @@ _ODDNESS_PENALTY = 1.0
 # With nothing to go by, a trial takes the likeliest of this many random configs.
 _DRAWS = 24
 
-# The search stops once the best time has not improved by `_PROGRESS` for some trials, and no config is left
-# that could plausibly gain `_WORTHWHILE`. The more the good configs differ in time, the likelier it is that a
-# better one is hidden, so the wait is one trial for each 0.1% of time that a unit of score stands for.
+# The search never stops before this many configs have worked.
 _FEWEST_TRIALS = 16
-_PROGRESS, _WORTHWHILE = 0.02, 0.01
+# It stops once the best time has not improved by the share `_PROGRESS` for some trials, and no config would
+# gain the share `_WORTHWHILE` even if it were `_STOPPING_DEVIATIONS` better than predicted.
+_PROGRESS, _WORTHWHILE, _STOPPING_DEVIATIONS = 0.02, 0.01, 1.5
+# The patience is the number of trials that it waits for progress. The more the good configs differ in time,
+# the likelier it is that a better one is hidden, so the patience grows in proportion: where one unit of score
+# stands for 1% of the time, it is 10 trials.
 _PATIENCE_PER_SCALE = 1000
-_STOPPING_DEVIATIONS = 1.5
 _MOST_PATIENCE, _MOST_PATIENCE_WITH_COSTS = 64, 16
 
 
@@ -85,7 +87,7 @@ class Strategy(ABC):
 
     @cached_property
     def _promising(self) -> list[int]:
-        rankings = [transfer.leads(self.space, times) for times in self.priors.related]
+        rankings = [warm_start.leads(self.space, times) for times in self.priors.related]
         if self.priors.costs is not None:
             rankings.append(np.argsort(self.priors.costs, kind="stable").tolist())
         return [position for turn in zip_longest(*rankings) for position in turn if position is not None]
@@ -147,7 +149,7 @@ class ModelStrategy(Strategy):
 
     @cached_property
     def _blind_bias(self) -> np.ndarray:
-        """It favours the middle, as people set a knob's range around what they expect to work."""
+        """With no cost model it favours the middle, as people centre a knob's range on what should work."""
         return self._bias + np.square(self.space.features).sum(axis=1)
 
     @cached_property
@@ -169,11 +171,11 @@ class ModelStrategy(Strategy):
     def _surrogate(self) -> Surrogate:
         space, costs, related = self.space, self.priors.costs, self.priors.related
         modelled = [] if costs is None else [normal_scores(costs)]
-        cold = partial(Surrogate, space, self._bias if modelled else self._blind_bias, modelled)
+        cold_model = partial(Surrogate, space, self._bias if modelled else self._blind_bias, modelled)
         if not related:
-            return cold()
-        learnt = [transfer.hint(_fit(cold(), times, rank_scores)) for times in related]
-        return Surrogate(space, self._bias, [*modelled, *learnt], transfers=True)
+            return cold_model()
+        learnt = [warm_start.hint(_fit(cold_model(), times, rank_scores)) for times in related]
+        return Surrogate(space, self._bias, [*modelled, *learnt], warm_started=True)
 
 
 def _fit(

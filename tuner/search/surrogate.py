@@ -3,24 +3,49 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
 from tuner.search.space import Space
 
-# Log-normal priors, as (median, deviation of the logarithm). Scores have unit variance.
-_RELEVANCE, _AMPLITUDE, _NOISE = (0.6, 0.8), (1.7, 0.5), (0.1, 1.0)
+
+class _LogNormal(NamedTuple):
+    """The prior of a hyperparameter."""
+
+    median: float
+    log_deviation: float
+
+
+class _InputKind(NamedTuple):
+    """How much one kind of input counts: in the smooth term's squared distances, and in the linear trend."""
+
+    distance_weight: float
+    slope_variance: float
+
+
+# The priors are for scores of unit variance.
+_RELEVANCE = _LogNormal(median=0.6, log_deviation=0.8)
+_AMPLITUDE = _LogNormal(median=1.7, log_deviation=0.5)
+_NOISE = _LogNormal(median=0.1, log_deviation=1.0)
 # What differs from a related search often hangs on a few knobs, so there the relevances may spread further.
-_TRANSFER_RELEVANCE = (0.6, 1.6)
-# For each kind of input: its weight in squared distances, and the variance of its slope in the trend.
-_FEATURE, _LEVEL, _OFF_POWER, _HINT = (1.0, 0.08), (0.25, 0.0), (0.0, 0.16), (0.04, 0.03)
-# The weight of the hints, before the trials correct it.
+_WARM_RELEVANCE = _LogNormal(median=0.6, log_deviation=1.6)
+
+_FEATURE = _InputKind(distance_weight=1.0, slope_variance=0.08)
+_LEVEL = _InputKind(distance_weight=0.25, slope_variance=0.0)
+_OFF_POWER = _InputKind(distance_weight=0.0, slope_variance=0.16)
+_HINT = _InputKind(distance_weight=0.04, slope_variance=0.03)
+
+# This is the weight of the hints, before the trials correct it.
 _TRUST = 0.9
 _SPEED_POWER = 3.5
 # The fastest configs often nearly exhaust a resource, so they lie beside failures. If a failure ranked last,
 # it would drive the search away from them. It counts as slower than this share of the working configs.
 _FAILURE_QUANTILE = 0.75
+# A fit takes cubic time, so it uses at most this many results.
 _MOST_POINTS = 192
+# The hyperparameters are tuned again once the results have grown by this factor, in this many steps.
+_RETUNE_GROWTH, _TUNING_STEPS = 1.1, 10
 _QUANTILES = np.linspace(-5, 5, 201)
 _PROBABILITIES = np.array([NormalDist().cdf(z) for z in _QUANTILES])
 
@@ -59,7 +84,7 @@ class Surrogate:
     """
 
     def __init__(
-        self, space: Space, bias: np.ndarray, hints: Sequence[np.ndarray], *, transfers: bool = False
+        self, space: Space, bias: np.ndarray, hints: Sequence[np.ndarray], *, warm_started: bool = False
     ) -> None:
         self._prior = bias + _TRUST * np.mean(hints, axis=0) if hints else bias
         # A feature and its levels share one relevance, which `index` names.
@@ -72,15 +97,16 @@ class Surrogate:
         self._inputs = np.array(inputs, dtype=np.float32)  # (rows, configs)
         self._weights = np.array(weights)[:, None] * np.eye(len(features) + len(hints))[list(indices)]
         self._trend_variances = np.array(variances, dtype=np.float32)
-        relevance = _TRANSFER_RELEVANCE if transfers else _RELEVANCE
-        priors = np.array([*[relevance] * self._weights.shape[1], _AMPLITUDE, _NOISE])
-        self._centres, self._spreads = np.log(priors[:, 0]), priors[:, 1]
-        self._logs = self._centres.copy()
+        relevance = _WARM_RELEVANCE if warm_started else _RELEVANCE
+        priors = [*[relevance] * self._weights.shape[1], _AMPLITUDE, _NOISE]
+        self._centres = np.log([prior.median for prior in priors])
+        self._spreads = np.array([prior.log_deviation for prior in priors])
+        self._logs = self._centres.copy()  # These are the logarithms of the hyperparameters, in that order.
         self._tuned_on = 0
 
     def fit(self, positions: np.ndarray, scores: np.ndarray) -> "Posterior":
         count = len(scores)
-        if count > _MOST_POINTS:  # The best, and an even sample of the rest.
+        if count > _MOST_POINTS:  # It keeps the best, and an even sample of the rest.
             half = _MOST_POINTS // 2
             ranks = np.r_[:half, np.linspace(half, count - 1, half).astype(int)]
             kept = np.argsort(scores)[ranks]
@@ -88,7 +114,7 @@ class Surrogate:
         prior = self._prior - self._prior[positions].mean()
         inputs = self._inputs - self._inputs[:, positions].mean(axis=1, keepdims=True)
         residuals = scores - prior[positions]
-        if count > 1.1 * self._tuned_on:
+        if count > _RETUNE_GROWTH * self._tuned_on:
             self._tune(inputs[:, positions].T.astype(float), residuals)
             self._tuned_on = count
         *relevance, amplitude, noise = np.exp(self._logs).tolist()
@@ -101,14 +127,15 @@ class Surrogate:
         gaps = np.square(inputs[:, None] - inputs).reshape(count * count, -1) @ self._weights
         linear, identity = inputs * self._trend_variances @ inputs.T, np.eye(count)
         steps, last = np.full(len(self._logs), 0.25), np.zeros(len(self._logs))
-        for _ in range(10):
+        for _ in range(_TUNING_STEPS):
             values = np.exp(self._logs)
             relevance, amplitude, noise = values[:-2], values[-2], values[-1]
             correlation = 1 / (1 + gaps @ relevance).reshape(count, count)
             smooth = amplitude * correlation
             inverse = np.linalg.inv(smooth + linear + noise * identity)
             weights = inverse @ residuals
-            pull = (np.outer(weights, weights) - inverse) / 2  # The likelihood's slope in the covariance.
+            # This is the gradient of the log likelihood with respect to the covariance matrix.
+            pull = (np.outer(weights, weights) - inverse) / 2
             slope = -smooth * correlation
             gradient = np.r_[
                 (pull * slope).ravel() @ gaps * relevance, (pull * smooth).sum(), pull.trace() * noise
@@ -134,7 +161,7 @@ class Posterior:
         residuals: np.ndarray,
     ) -> None:
         self._inputs, self._scales, self._trend_variances = inputs, scales, trend_variances
-        self._amplitude, self._noise = amplitude, noise + 1e-3  # Above single precision's error.
+        self._amplitude, self._noise = amplitude, noise + 1e-3  # That much covers float32's rounding errors.
         self._norms, trend_variance = np.array([scales, trend_variances]) @ np.square(inputs)
         covariance = self._covariance(positions)  # (measured, configs)
         measured = covariance[:, positions] + self._noise * np.eye(len(positions))

@@ -69,6 +69,7 @@ class Tuning:
         self.compiles = any(candidate.binary for candidate in log.candidates)
         self._stored = stored = history.standing
         self._fresh = stored if stored and stored.provenance in log.provenances else None
+        """The stored winner, if it was measured on the present code."""
         self._standing, self._shipped = log.find(stored.config if stored else None), log.find(shipped)
         self._heuristic = log.candidates[0]
         self._defenders = list(filter(None, map(log.find, defenders)))

@@ -47,9 +47,9 @@ def pull(database: Database, keys: Collection[Key]) -> None:
 
 
 def settle(database: Database, tuned: Iterable[Key], others: Iterable[Key] = ()) -> str | None:
-    """Push these buckets, and forget the misses of the `tuned` ones. The trials of the others may disprove.
+    """Push these buckets to the service, if it takes results, and forget the misses of the `tuned` ones.
 
-    Returns what the user should know of that, if anything.
+    The `others` are pushed too, as their trials may disprove a winner there. Returns a note for the user.
     """
     tuned, message = set(tuned), None
     if not (keys := {*tuned, *others}):

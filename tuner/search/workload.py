@@ -2,14 +2,10 @@
 
 import os
 import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, repeat
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from tuner.runtime.files import read_bounded
-from tuner.search.table import csv_rows
+from tuner.search.workload_file import SUFFIXES, Row, read_rows
 from tuner.spec import registry
 from tuner.spec.device import Device
 from tuner.spec.errors import InputError
@@ -19,16 +15,7 @@ from tuner.spec.problem import Problem, parse_shape
 Shape = str | Mapping[str, object]
 Operators = str | Operator | Iterable[str | Operator] | None
 Target = tuple[Operator, Problem]
-MAX_FILE_BYTES = 1 << 20
-MAX_FIELDS = 128
-_Cell = tuple[str, str, int]
-"""A field's name, its value as text, and the line that names it."""
-
-
-@dataclass(frozen=True)
-class _Row:
-    line: int
-    cells: list[_Cell]
+"""An operator, and a problem to tune or time it at."""
 
 
 def load_operator(op: str | Operator) -> Operator:
@@ -47,7 +34,7 @@ def load_operator(op: str | Operator) -> Operator:
 
 
 def load_operators(given: Operators) -> list[Operator]:
-    """Each once, from none, one or several."""
+    """The distinct operators among those given, which may be none, one or several."""
     listed = [given] if isinstance(given, str | Operator) else given or ()
     return list({op.name: op for op in map(load_operator, listed)}.values())
 
@@ -77,20 +64,17 @@ def default_targets(op: Operator, device: Device) -> list[Target]:
 
 
 def timeable(op: Operator, problem: Problem) -> Problem:
-    """The problem, but with one for a size of zero, which would leave nothing to time."""
+    """The problem with any size of zero raised to 1, as an empty call leaves nothing to time."""
     return {**problem, **{name: max(problem[name], low) for name, low, _ in op.bucket(problem).ranges}}
 
 
 def read_workload(path: Path, *ops: Operator | None) -> list[Target]:
     """The problems of a YAML, JSON or CSV file. Those that name no operator are for each of `ops`."""
-    readers = {".csv": _table, ".tsv": _table, ".json": _json, ".yaml": _yaml, ".yml": _yaml}
-    if path.suffix.lower() not in readers:
-        raise InputError(f"{path} is of no known kind: a workload file ends in {', '.join(readers)}")
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"{path} is of no known kind: a workload file ends in {', '.join(SUFFIXES)}")
+    given = {op.name: op for op in ops if op}
     try:
-        data = read_bounded(path, MAX_FILE_BYTES, "split it")
-        given = {op.name: op for op in ops if op}
-        rows = readers[path.suffix.lower()](data.decode("utf-8-sig"))
-        targets = [_target(row, op) for row in rows for op in _operators(row, given)]
+        targets = [_target(row, op) for row in read_rows(path) for op in _operators(row, given)]
         if not targets:
             raise InputError("it lists no problem")
     except OSError as error:
@@ -102,8 +86,9 @@ def read_workload(path: Path, *ops: Operator | None) -> list[Target]:
     return targets
 
 
-def _operators(row: _Row, given: dict[str, Operator]) -> list[Operator]:
-    named = next((value for name, value, _ in row.cells if name.lower() == "op" and value), None)
+def _operators(row: Row, given: dict[str, Operator]) -> list[Operator]:
+    """The operator that the row names, or else all those given."""
+    named = next((cell.value for cell in row.cells if cell.name.lower() == "op" and cell.value), None)
     try:
         ops = [given.get(named) or named_operator(named)] if named else list(given.values())
         if not ops:
@@ -117,7 +102,7 @@ def _operators(row: _Row, given: dict[str, Operator]) -> list[Operator]:
     return ops
 
 
-def _target(row: _Row, op: Operator) -> Target:
+def _target(row: Row, op: Operator) -> Target:
     line = row.line
     try:
         fields, shape = {field.name.lower(): field for field in op.fields}, {}
@@ -125,7 +110,7 @@ def _target(row: _Row, op: Operator) -> Target:
             if name.lower() == "op" or not (name or value):
                 continue
             if not (field := fields.get(name.lower())):
-                op.problem({name: value})
+                op.problem({name: value})  # This raises the operator's own error for an unknown field.
             elif field.name in shape:
                 raise InputError(f"{field.name} is given twice: keep one")
             elif value:
@@ -135,68 +120,3 @@ def _target(row: _Row, op: Operator) -> Target:
         return op, op.problem(shape)
     except InputError as error:
         raise InputError(f"line {line}: {error}") from None
-
-
-def _table(text: str) -> Iterator[_Row]:
-    """A header and its rows. Lines above the header that hold one cell, such as a title, are passed over."""
-    rows = list(csv_rows(text))
-    start = next((i for i, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
-    for line, cells in rows[start + 1 :]:
-        header_line, header = rows[start]
-        named = list(zip(chain(header, repeat("")), cells, strict=False))
-        if stray := [cell for name, cell in named if cell and not name]:
-            raise InputError(
-                f"line {line}: {stray[0]!r:.60} is under no name in the header, on line {header_line}"
-            )
-        yield _Row(line, [(name, cell, line) for name, cell in named])
-
-
-def _json(text: str) -> Iterator[_Row]:
-    """JSON is YAML but for its tabs, and only the YAML parser keeps line numbers."""
-    return _yaml(text.replace("\t", " "))
-
-
-def _yaml(text: str) -> Iterator[_Row]:
-    import yaml
-
-    known: dict[Any, list[_Cell]] = {}
-    try:
-        for root in yaml.compose_all(text, yaml.SafeLoader):
-            if not isinstance(root, yaml.SequenceNode):
-                raise InputError(
-                    f"line {root.start_mark.line + 1}: write a list of problems, each with its fields"
-                )
-            for node in dict.fromkeys(root.value):  # An alias of a whole problem adds nothing.
-                yield _Row(node.start_mark.line + 1, _cells(node, known))
-    except yaml.MarkedYAMLError as error:
-        raise InputError(
-            f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
-        ) from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"it cannot be parsed: {error}") from None
-
-
-def _cells(node: Any, known: dict[Any, list[_Cell]]) -> list[_Cell]:
-    """A mapping's cells. Aliases let a short file name one mapping very often, so each is read once."""
-    if node in known:
-        return known[node]
-    start = node.start_mark.line + 1
-    if node.id != "mapping":
-        raise InputError(f"line {start}: write a problem as names and values, like rows: 4096")
-    own: list[_Cell] = []
-    merged: dict[str, _Cell] = {}
-    for name, value in node.value:
-        line = name.start_mark.line + 1
-        if name.tag.endswith(":merge") and value.id == "mapping":
-            merged = {cell[0]: cell for cell in _cells(value, known)} | merged
-        elif name.id == value.id == "scalar":
-            kind, text = value.tag.rpartition(":")[2], value.value.strip()
-            truth = str(text.lower() in ("true", "yes", "on"))
-            own.append((name.value.strip(), {"null": "", "bool": truth}.get(kind, text), line))
-        else:
-            raise InputError(f"line {line}: a field takes one plain value: write one problem for each")
-        if len(own) + len(merged) > MAX_FIELDS:
-            raise InputError(f"line {start}: a problem has at most {MAX_FIELDS} fields")
-    given = {cell[0] for cell in own}
-    known[node] = own + [cell for cell in merged.values() if cell[0] not in given]
-    return known[node]

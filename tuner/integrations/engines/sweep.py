@@ -19,13 +19,15 @@ from tuner.search import sweep
 from tuner.search.jobs import Event, Options, Result, Status, Usage
 from tuner.search.machine import Local, Machine
 from tuner.search.persistence import standing_winners
-from tuner.search.sweep import Plan, Report, Request
+from tuner.search.request import Request
+from tuner.search.sweep import Plan, Report
 from tuner.spec.errors import InputError
 from tuner.spec.problem import Problem
 from tuner.spec.records import Winner
 
 _log = logging.getLogger(__name__)
-# So many counts keep the compile pool busy. The rest then start from the trials of their neighbours.
+# This many token counts are tuned at once, which keeps the compile pool busy. The others wait, and can then
+# start from the trials of their neighbours.
 _OPEN_COUNTS = 5
 
 
@@ -104,7 +106,7 @@ def _ask_defaults(file: LayerFile, counts: Sequence[int], worker: Worker) -> Non
 
 
 def _winners_of(layer: Problem, winners: Sequence[Winner]) -> dict[int, Winner]:
-    """By token count. Of several for one count, the last."""
+    """The layer's winners by token count. Where a count has several, the last one in the list holds."""
     exact = {name: value for name, value in layer.items() if name != "tokens"}
     return {one.key.bucket.upper["tokens"]: one for one in winners if dict(one.key.bucket.exact) == exact}
 

@@ -11,9 +11,9 @@ from tuner.search.surrogate import Posterior, normal_scores
 # The winners of a related search tend to be near copies, which teach little. So its configs are proposed by
 # their score, less a reward for their distance from the earlier ones, plus a penalty for a better neighbour.
 _DISTANCE_REWARD, _NEIGHBOUR_PENALTY, _MOST_LEADS = 2.3, 1.0, 100
-# The model of a related search counts this many deviations in a config's favour.
+# A related search's prediction for a config is moved this many standard deviations in the config's favour.
 _BENEFIT_OF_DOUBT = 0.4
-# Its scores then count for this share less among the fast configs, and as much more among the slow.
+# Differences in its scores then shrink by this share among the fast configs, and grow by it among the slow.
 _FLATTENING = 0.4
 
 
