@@ -24,7 +24,9 @@ try:
 except ImportError:
     raise TunerError("--ray needs Ray: install this package's `ray` extra") from None
 
+# A sweep waits this long for its first actor to start, and then this long for the others.
 _START_S, _STRAGGLERS_S = 120, 20
+# An actor gets at most this many jobs at a time.
 _LARGEST_SHARE = 16
 _log = logging.getLogger(__name__)
 
@@ -149,9 +151,9 @@ def _start_actors(device: str | None) -> Iterator[Any]:
         if on_gpus:
             for _ in range(gpus):
                 options = actor.options(num_gpus=1, num_cpus=0, scheduling_strategy=place)
-                yield options.remote("cuda", max(1, cores // gpus - 1))
+                yield options.remote("cuda", compilers=max(1, cores // gpus - 1))
         elif cores:
-            yield actor.options(num_cpus=cores, scheduling_strategy=place).remote("cpu", cores)
+            yield actor.options(num_cpus=cores, scheduling_strategy=place).remote("cpu", compilers=cores)
 
 
 def _await_actors(actors: Sequence[Any]) -> list[_Member]:

@@ -12,7 +12,7 @@ from tuner.spec.problem import Field
 __all__ = ["Folder", "named", "read_layers", "run"]
 _ENGINES = {engine.name: engine for engine in (Vllm(), Sglang())}
 VLLM_MOE, SGLANG_MOE = map(EngineMoe, _ENGINES.values())
-"""For the `--op` of `tuner retry`."""
+"""The engines' operators, under names that the `--op` of `tuner retry` can import."""
 
 
 def named(name: str) -> Engine:

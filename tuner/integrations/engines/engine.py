@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
     slots: Tensor | None
     """Each block is padded with the number of slots. None if every slot is a block of its own."""
     experts: Tensor
-    """Of each block: -1 for an expert of another rank."""
+    """Each block's expert, or -1 for one of another rank."""
     rows: Tensor
     """How many of `slots` are in a block."""
 
@@ -51,13 +51,14 @@ class Product(NamedTuple):
 
 
 class Engine(ABC):
-    """A folder here is one that the engine's variable could name."""
+    """The adapter for one engine. A `folder` is any that the engine's environment variable could name."""
 
     name: str
     title: str
     release: str
-    """The one that this adapter was checked against."""
+    """The release that this adapter was checked against."""
     variable: str
+    """The environment variable that names a folder of config files."""
     backend_flag: str
     """The server's option that makes it run the Triton kernel."""
     kernel_module: str
@@ -165,7 +166,7 @@ def name_of_file(problem: Problem, width: int) -> str:
 
 
 def shared_arguments(product: Product, problem: Problem) -> dict[str, Any]:
-    """Those that the launchers of both engines take, under the same names."""
+    """The arguments that the launchers of both engines take, under the same names."""
     import triton.language as tl
 
     return {
@@ -186,6 +187,6 @@ def shared_arguments(product: Product, problem: Problem) -> dict[str, Any]:
 
 
 def fp8_arguments(product: Product, problem: Problem) -> dict[str, Any]:
-    """Those of a launcher that can also take quantised activations."""
+    """The further arguments of a launcher that can also take quantised activations."""
     flags = {"use_int8_w8a8": False, "per_channel_quant": False}
     return {"A_scale": product.x_scale, "use_fp8_w8a8": problem["weights"] == "e4m3", **flags}

@@ -27,17 +27,17 @@ class LayerFile:
     engine: Engine
     layer: Problem
     counts: list[int]
-    """Ours replaces those files, so it has their counts too."""
+    """The token counts of the file to write. It replaces the other two, so it has their counts too."""
     bundled: Table
     users: Table
     defaults: dict[int, Config] = field(default_factory=dict)
-    """By count, as far as the engine has been asked."""
+    """The engine's default config for each token count that it has been asked about."""
 
     def at(self, tokens: int) -> Problem:
         return {**self.layer, "tokens": tokens}
 
     def defenders(self, tokens: int) -> list[Config]:
-        """First what the engine runs by itself, then its default, then the user's."""
+        """The configs that a winner must beat: the bundled file's, the engine's default, and the user's."""
         found = [self._entry(table, tokens) for table in (self.bundled, Table(), self.users)]
         return [one for at, one in enumerate(found) if one and one not in found[:at]]
 
@@ -77,15 +77,16 @@ class Folder:
     def tuned(self, file: LayerFile) -> list[Problem]:
         """The problems to tune, by repeated halving, so that the later ones lie between finished ones."""
         spans, order = [[count for count in file.counts if count <= self.max_tokens]], []
-        for span in spans:
+        for span in spans:  # The list grows as it is read.
             if span:
-                order.append(span[middle := len(span) // 2])
+                middle = len(span) // 2
+                order.append(span[middle])
                 spans += [span[middle + 1 :], span[:middle]]
         problems = map(file.at, order)
         return [one for one in problems if not self.engine.installed or self.engine.is_measurable(one)]
 
     def check_writable(self) -> None:
-        """So that nobody learns otherwise after minutes of tuning."""
+        """Raise now, and not after minutes of tuning, if the folder cannot be written."""
         nearest_existing = next(one for one in (self.path, *self.path.parents) if os.path.lexists(one))
         try:
             tempfile.TemporaryFile(dir=nearest_existing).close()

@@ -45,9 +45,9 @@ def read_layers(
 
 
 def _shared(model: str | os.PathLike[str], width: int) -> int:
-    """How many experts every token takes that are as wide as the routed ones."""
+    """The number of shared experts, which every token takes, if they are as wide as the routed ones."""
     config: dict[str, Any] = text_config(read_files(model).config)
     named = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
     widths = [config[name] for name in named if config.get(name)]
-    count = config.get("n_shared_experts") or config.get("num_shared_experts") or len(widths[:1])
+    count = config.get("n_shared_experts") or config.get("num_shared_experts") or (1 if widths else 0)
     return count if type(count) is int and count > 0 and all(one == width for one in widths) else 0

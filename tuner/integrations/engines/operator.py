@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 MAX_TOKENS = 1 << 18
 _FP8_TOLERANCE = 3 * 2**-7
-"""That of bf16, also for results in fp16: Hopper sums FP8 products with fewer bits than float32 has."""
+"""This is bf16's tolerance. It holds for fp16 results too, as Hopper sums FP8 products with few bits."""
 
 
 class EngineMoe(Operator):

@@ -27,13 +27,13 @@ _FLOPS_PER_US, _L2_BYTES_PER_US = 5.5e6, 60e3
 _LATENCY_US, _STEP_US, _PROLOGUE_US = 1.0, 0.03, 2.5
 _SPILLS, _STALL = 6, 0.5
 _SHALLOW = 6.0
-"""A step of b bytes to a row is slower by this over b, as memory prefers long runs."""
+"""Memory prefers long runs: reading b bytes of a row at each step is slower by a factor of 1 + this / b."""
 _WIDEN_US = 1e-4
-"""For each int4 weight."""
+"""The time to widen one int4 weight to 16 bits."""
 
 
 def products(problem: Problem) -> tuple[tuple[int, int], ...]:
-    """The N and the K of each."""
+    """The N and the K of the up product, and of the down product."""
     hidden, width = problem["hidden"], problem["width"]
     return (width * (2 if problem["gated"] else 1), hidden), (hidden, width)
 
@@ -102,7 +102,7 @@ def cost(config: Config, problem: Problem, device: Device) -> float:
 
 
 def _tile(config: Config) -> tuple[int, ...]:
-    """An engine's own config may leave knobs to its launcher, or to Triton."""
+    """Rows, columns, depth and stages. An engine's own config may leave some to its launcher, or Triton."""
     usual = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "num_stages": 3}
     return tuple(max(1, config.get(knob, value)) for knob, value in usual.items())
 
@@ -112,6 +112,6 @@ def _warps(config: Config) -> int:
 
 
 def _accumulators(config: Config) -> int:
-    """Those of one thread."""
+    """How many accumulators one thread holds."""
     rows, columns, _, _ = _tile(config)
     return rows * columns // (32 * _warps(config))

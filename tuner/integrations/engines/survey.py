@@ -42,15 +42,14 @@ def _load(engine: Engine) -> None:
 def _device_name(engine: Engine, layers: Sequence[Problem]) -> str:
     from tuner.integrations.engines.launches import check
 
+    smallest = {knob: values[0] for knob, values in space.KNOBS.items()}
     for layer in layers:
         theirs = engine.ask_file_name(layer)
         found = re.search(r"device_name=([^,]*)(,|\.json$)", theirs)
         name = found[1] if found else "GPU"
         if theirs != (ours := engine.file_name({**layer, "device_name": name})):
             raise ValueError(f"it reads {theirs}, and not {ours}")
-        check(
-            engine, engine.completed({knob: values[0] for knob, values in space.KNOBS.items()}, layer), layer
-        )
+        check(engine, engine.completed(smallest, layer), layer)
     return name
 
 

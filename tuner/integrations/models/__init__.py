@@ -22,7 +22,7 @@ DEFAULT_MAX_TOKENS = 32768
 _EP_IMPLEMENTATION = Field("ep_implementation", str, choices=("auto", "all_to_all", "all_reduce"))
 _SERVED = f"the layer serves mxfp4, nvfp4, int4 in groups, and 'fp8' in dynamic blocks of {BLOCK} × {BLOCK}"
 _IMBALANCE = 2
-"""In an all-to-all, the most rows that a rank is tuned to receive, over those that it sends."""
+"""In an all-to-all, a rank is tuned to receive up to this many times as many rows as it sends."""
 
 
 def model_problems(
@@ -42,22 +42,19 @@ def model_problems(
     if train and any(layer.fp8 for layer in layers):
         raise UnsupportedError(f"the layer has no backward in FP8: leave out --train, or {DEQUANTIZE}")
     calls = [call for layer in layers for call in layer.workload(max_tokens, train)]
-    return [(op, op.problem(shape)) for name, shape in calls for op in [registry.get(name)]]
+    return [(op := registry.get(name), op.problem(shape)) for name, shape in calls]
 
 
 def as_loaded(problems: list[tuple[Operator, Problem]], device: Device) -> list[tuple[Operator, Problem]]:
     """With their 4-bit weights repacked, if `from_pretrained` does so on this device."""
     if not gains_by_repacking(device):
         return problems
-    return [
-        (
-            op,
-            op.problem({**problem, "w_repacked": True})
-            if "w_dtype" in problem and problem["aligned"]
-            else problem,
-        )
-        for op, problem in problems
-    ]
+    return [(op, _repacked(op, problem)) for op, problem in problems]
+
+
+def _repacked(op: Operator, problem: Problem) -> Problem:
+    can_repack = "w_dtype" in problem and problem["aligned"]
+    return op.problem({**problem, "w_repacked": True}) if can_repack else problem
 
 
 def read_layers(
@@ -94,6 +91,7 @@ def _has_all_to_all() -> bool:
 
 
 def _refusal(model: Model, experts: Experts) -> str | None:
+    """Why transformers' own code runs these experts, if so. A format that we cannot tune raises instead."""
     quantisation = model.quantisation_of(experts)
     if quantisation and quantisation.four_bits:
         if cause := quantisation.misfit(experts.layer.hidden, experts.layer.width):
@@ -109,6 +107,7 @@ def _refusal(model: Model, experts: Experts) -> str | None:
 
 
 def _as_called(experts: Experts, layer: Layer, all_to_all: bool) -> Layer:
+    """The layer as the hook calls it, which for some models is with a row for each choice of an expert."""
     if experts.scales_inputs and layer.ep > 1:
         raise InputError("transformers does not share out this model's experts: leave out --ep")
     if experts.scales_inputs:

@@ -75,22 +75,23 @@ class Quantisation:
 
 def read_quantisation(config: dict[str, Any], beside: dict[str, Any]) -> Quantisation | None:
     """None for a checkpoint in 16 bits. `beside` is the content of `hf_quant_config.json`."""
-    parts = (text_config(config), config)
-    found = (part.get(name) for name in ("quantization_config", "compression_config") for part in parts)
+    text = text_config(config)
+    names = ("quantization_config", "compression_config")
+    found = (part.get(name) for name in names for part in (text, config))
     settings = next(filter(None, found), None)
     if settings is None:
-        return _modelopt(beside, " in hf_quant_config.json")
+        return _modelopt(beside, where=" in hf_quant_config.json")
     if not isinstance(settings, dict):
         raise InputError("its quantization_config is not a JSON object: give the model's config.json")
     if settings.get("dequantize"):
         return None
     method = settings.get("quant_method")
     if "quant_algo" in settings or "quantization" in settings:
-        return _modelopt(settings, "")
+        return _modelopt(settings, where="")
     if method == "modelopt" and beside:
-        return _modelopt(beside, " in hf_quant_config.json")
+        return _modelopt(beside, where=" in hf_quant_config.json")
     if method == "fp8":
-        read = _fp8({"expert_dtype": parts[0].get("expert_dtype"), **settings})
+        read = _fp8({"expert_dtype": text.get("expert_dtype"), **settings})
     elif method == "mxfp4":
         read = _fp4("mxfp4", ("quant_method", method))
     elif method in ("awq", "gptq"):
@@ -170,10 +171,8 @@ def _compressed(settings: dict[str, Any]) -> Quantisation:
         return other
     if weights.get("actorder") in (True, "group", "dynamic"):  # A group's columns are then scattered.
         return Quantisation(None, ("actorder", weights["actorder"]))
-    if (
-        not str(packing := scheme.get("format") or settings.get("format") or _PACKED).endswith(_PACKED)
-        and bits == 4
-    ):
+    packing = scheme.get("format") or settings.get("format") or _PACKED
+    if bits == 4 and not str(packing).endswith(_PACKED):
         return Quantisation(None, ("format", packing))
     if kind == "int" and not inputs:
         return _int4(bits, group, not weights.get("symmetric", True), COMPRESSED)

@@ -24,13 +24,14 @@ _log = logging.getLogger(__name__)
 class Model:
     experts: list[Experts]
     dtype: str
-    """Of the activations."""
+    """The type of the activations."""
     quantisation: Quantisation | None
 
     def quantisation_of(self, experts: Experts) -> Quantisation | None:
         return self.quantisation if experts.quantised else None
 
     def on_one_rank(self, experts: Experts, tp: int, ep: int) -> Layer:
+        """The part of the layer that one rank holds, in the checkpoint's number format."""
         layer, quantisation = experts.layer, self.quantisation_of(experts)
         if layer.experts % ep:
             raise InputError(f"its {layer.experts} experts do not split among ep={ep} ranks: give a divisor")
@@ -51,11 +52,9 @@ class Model:
         part = replace(part, transposed=False, fp8=not quantisation.four_bits)
         if quantisation.format == "int4":
             return replace(part, format="int4", group=block, zero=quantisation.zero_points)
-        return (
-            part
-            if part.fp8
-            else replace(part, format=quantisation.format, alpha=quantisation.format == "nvfp4")
-        )
+        if part.fp8:
+            return part
+        return replace(part, format=quantisation.format, alpha=quantisation.format == "nvfp4")
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from tuner.kernels.moe.shapes import Layer
 from tuner.spec.errors import InputError
 from tuner.spec.problem import Field
 
-# Each size under the names that models give it, in order of precedence.
+# Models give each size one of several names, which are listed in order of precedence.
 EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _HIDDEN = ("moe_latent_size", "hidden_size")
@@ -18,7 +18,7 @@ _ACTIVATIONS = {
     "gelu_new": "gelu_tanh_glu",
     "gelu": "gelu_glu",
 }
-# What only a model's code says, for users who call `moe_experts` themselves and have no transformers.
+# These facts are in a model's code and not in its config. They serve users who have no transformers.
 _GPT_OSS = {"activation": "swiglu_clamped", "transposed": True, "bias": True}
 _BY_MODEL_TYPE: dict[str, dict[str, Any]] = {
     "gpt_oss": {**_GPT_OSS, "layout": "interleaved"},

@@ -76,12 +76,15 @@ class _Packing(HfQuantizer):
             self._leave(type(model).__name__, "its files have no packed experts that we can read")
 
     def _packed(self, module: Any) -> PackedExperts | str:
+        """The module that takes this one's place, or the reason that none can."""
         gate = hook.gate_of(module)
         if isinstance(gate, str):
             return gate
-        return self.stored.misfit(*hook.sizes(module)[1:]) or PackedExperts(module, gate, self.stored)
+        _, hidden, width = hook.sizes(module)
+        return self.stored.misfit(hidden, width) or PackedExperts(module, gate, self.stored)
 
     def _leave(self, name: str, cause: str) -> None:
+        """Give up on packed experts. This quantiser has no other way to load them, so it raises."""
         raise InputError(
             f"{name} cannot run on 4-bit experts, as {cause}: "
             "pass quantization_config=Mxfp4Config(dequantize=True)"
@@ -164,7 +167,7 @@ def _check(module_name: str, module: PackedExperts, found: dict[str, list[Tensor
     for argument, name in module.names.items():
         parameter, tensors = getattr(module, name), found.get(f"{module_name}.{name}", [])
         count, dtype = parameter.numel(), parameter.dtype
-        if argument.endswith("_zero"):
+        if argument.endswith("_zero"):  # The files pack eight of these into a word, as they do the weights.
             count, dtype = count // 8, module.down_proj.dtype
         given, types = sum(tensor.numel() for tensor in tensors), {tensor.dtype for tensor in tensors}
         if given != count or not (dtype.is_floating_point or types == {dtype}):

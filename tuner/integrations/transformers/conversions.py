@@ -38,7 +38,7 @@ class _Stack(MergeModulelist):
 
 
 class _Unstack(SplitModulelist):
-    """That of transformers 5.17 drops every dimension of size 1, and so spoils a matrix of one group."""
+    """In transformers 5.17 the base class drops every dimension of size 1, which spoils a single group."""
 
     def convert(self, input_dict: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
         shape = _only(next(iter(input_dict.values()))).shape[1:]
@@ -55,7 +55,7 @@ def _transposed(matrices: Tensor) -> Tensor:
 
 
 class _ZeroPoints(ConversionOps):
-    """In the files, those of eight neighbouring rows share a word. The kernels take a byte for each."""
+    """In the files, the zero points of eight rows share a word. The kernels take a byte for each."""
 
     def __init__(self, pack: bool) -> None:
         self.pack = pack

@@ -11,7 +11,7 @@ from transformers import activations
 
 from tuner.kernels.grouped.reference import activate
 
-# Those of our activations that have no constants, by the class of a module's `act_fn`.
+# These are our activations that have no constants, by the class of a module's `act_fn`.
 _BY_CLASS = {
     activations.SiLUActivation: "swiglu",
     nn.SiLU: "swiglu",
@@ -24,12 +24,18 @@ _PLAIN_GATES = {
     "gelu_tanh_glu": partial(nn.functional.gelu, approximate="tanh"),
     "gelu_glu": nn.functional.gelu,
 }
-# The attributes in which modules keep a clamped gate's constants, with values that tell them apart.
+# Modules keep a clamped gate's constants in these attributes. The trial values all differ, so a gate's result
+# shows which of them it has read.
 _LIMITS = {"limit": 2.5, "swiglu_limit": 3.5}
 _ALPHAS = {"alpha": 1.3, "swiglu_alpha": 1.9}
 
 Form = tuple[str, str, str, float]
 """An activation and, if it is the clamped one, the attributes with its limit and alpha, and its offset."""
+_UNKNOWN: Form = ("", "", "", 0.0)
+_FORMS: list[Form] = [
+    *((activation, "", "", 0.0) for activation in _PLAIN_GATES),
+    *product(["swiglu_clamped"], _LIMITS, ["", *_ALPHAS], [0.0, 1.0]),
+]
 
 
 def gate_options(module: Any) -> dict[str, Any] | str:
@@ -84,12 +90,11 @@ def _recognise(gate: Any, plain: str, layout: str, switches: tuple[Any, ...]) ->
     try:
         result = gate(SimpleNamespace(act_fn=_PLAIN_GATES.get(plain), **attributes), preact.clone())
     except Exception:
-        return "", "", "", 0.0
-    forms = [(name, "", "", 0.0) for name in _PLAIN_GATES]
-    for form in [*forms, *product(["swiglu_clamped"], _LIMITS, ["", *_ALPHAS], [0.0, 1.0])]:
-        limit = _LIMITS.get(form[1], 0.0)
-        constants = (_ALPHAS.get(form[2], 1.0), form[3], -limit, limit)
-        ours = activate(preact, form[0], layout, constants)
+        return _UNKNOWN
+    for form in _FORMS:
+        activation, limit_name, alpha_name, offset = form
+        limit, alpha = _LIMITS.get(limit_name, 0.0), _ALPHAS.get(alpha_name, 1.0)
+        ours = activate(preact, activation, layout, (alpha, offset, -limit, limit))
         if result.shape == ours.shape and torch.allclose(result.double(), ours, rtol=1e-5, atol=1e-7):
             return form
-    return "", "", "", 0.0
+    return _UNKNOWN

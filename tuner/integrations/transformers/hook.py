@@ -22,7 +22,7 @@ HALF_TYPES = (torch.bfloat16, torch.float16)
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 Arguments = dict[str, Any]
-"""Those of `moe_experts` that come from the module: its weights as they lie, and its activation."""
+"""The arguments of `moe_experts` that come from the module: its weights, uncopied, and its activation."""
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def warn_unserved(name: str, cause: str) -> None:
 
 
 def experts_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Those that take `experts_implementation`, with their names."""
+    """The modules that take `experts_implementation`, with their names."""
     return ((name, module) for name, module in model.named_modules() if hasattr(module, "is_concatenated"))
 
 
@@ -89,9 +89,8 @@ def arguments(module: Any, x: Tensor) -> Arguments | str:
 def _fp8_refusal(module: Any, gate_up: Tensor, x: Tensor) -> str | None:
     if gate_up.dtype != torch.float8_e4m3fn:
         return "its weights are not e4m3"
-    if tuple(module.block_size or ()) != (BLOCK, BLOCK) or (
-        module.has_gate and gate_up.shape[1] % (2 * BLOCK)
-    ):
+    splits_a_block = module.has_gate and gate_up.shape[1] % (2 * BLOCK)
+    if splits_a_block or tuple(module.block_size or ()) != (BLOCK, BLOCK):
         return f"its gates, ups and scales are not in blocks of {BLOCK} by {BLOCK}"
     if module.activation_scheme != "dynamic":
         return "its activations have static scales"
@@ -129,7 +128,7 @@ def run(
 
 
 def _ranks_sharing_the_routing(config: Any, experts: int, x: Tensor, index: Tensor) -> int:
-    """Where every rank gets the whole routing, it skips the ids of the others' experts.
+    """The `ep` of a call: how many ranks get this same routing, and each skip the others' experts.
 
     An all-to-all brings a rank only its own rows, each with one id. For a model that picks one expert
     anyway, only transformers' default tells the two apart: it uses the all-to-all in training.

@@ -13,7 +13,7 @@ from transformers.models.llama4.modeling_llama4 import Llama4PreTrainedModel, Ll
 
 from tuner.integrations.transformers import hook
 
-# What `use_experts_implementation` sets on the experts of other models.
+# `use_experts_implementation` sets these attributes on the experts of other models.
 _ARRANGEMENT = dict.fromkeys(("has_gate", "is_transposed", "is_concatenated"), True)
 _ARRANGEMENT |= dict.fromkeys(("has_bias", "has_post_expert_norm", "_is_expert_parallel"), False)
 _own_block = Llama4TextMoe.forward
@@ -58,8 +58,6 @@ def _block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
 
 def _experts(experts: Any, hidden_states: Tensor, *routing: Tensor) -> Tensor:
     """Called through the module, so that its hooks can first bring in offloaded or sharded weights."""
-    return (
-        hook.experts_forward(experts, hidden_states, *routing)
-        if routing
-        else _own_experts(experts, hidden_states)
-    )
+    if routing:
+        return hook.experts_forward(experts, hidden_states, *routing)
+    return _own_experts(experts, hidden_states)

@@ -1,6 +1,6 @@
 """An experts module whose weights stay in 4 bits: as the checkpoint holds them, or repacked."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,15 @@ from tuner.runtime.devices import describe
 from tuner.spec.dtypes import torch_dtype
 
 _REPACKED = torch_dtype(REPACKED)
+
+
+class _Part(NamedTuple):
+    """One of a projection's tensors, with the suffixes of its names in `moe_experts` and in a checkpoint."""
+
+    argument_suffix: str
+    stored_suffix: str
+    row_shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class PackedExperts(nn.Module):
@@ -30,17 +39,18 @@ class PackedExperts(nn.Module):
         """For each tensor that `moe_experts` takes, the parameter that holds it."""
         self._as_stored: dict[str, tuple[str, torch.Size, torch.dtype]] = {}
         """For weights that are repacked: their name, shape and type in the checkpoint."""
-        first = ("gate_up_proj", 2 * width) if experts.has_gate else ("up_proj", width)
-        for role, (projection, rows), k in (
-            ("gate_up", first, hidden),
-            ("down", ("down_proj", hidden), width),
+        first, first_rows = ("gate_up_proj", 2 * width) if experts.has_gate else ("up_proj", width)
+        for role, projection, rows, k in (
+            ("gate_up", first, first_rows, hidden),
+            ("down", "down_proj", hidden, width),
         ):
-            for (part, suffix), (row, dtype) in _parts(stored, k, experts.down_proj.dtype).items():
-                empty = torch.empty(self.num_experts, rows, *row, dtype=dtype, device="meta")
-                self._add(role + part, projection + suffix, nn.Parameter(empty, requires_grad=False))
+            for part in _parts(stored, k, experts.down_proj.dtype):
+                empty = torch.empty(self.num_experts, rows, *part.row_shape, dtype=part.dtype, device="meta")
+                parameter = nn.Parameter(empty, requires_grad=False)
+                self._add(role + part.argument_suffix, projection + part.stored_suffix, parameter)
             if experts.has_bias:
                 self._add(f"{role}_bias", f"{projection}_bias", getattr(experts, f"{projection}_bias"))
-            if stored.format == "int4":  # Each matrix's rows and columns, which are kept for saving.
+            if stored.format == "int4":  # The files give each matrix's shape, which saving needs again.
                 count = 4 if projection == "gate_up_proj" else 2
                 shapes = torch.empty(self.num_experts, count, dtype=torch.int64, device="meta")
                 self.register_buffer(f"{projection}_shape", shapes)
@@ -94,14 +104,20 @@ class PackedExperts(nn.Module):
         return f"{self.num_experts} experts in {self.options['format']}"
 
 
-def _parts(
-    stored: Quantisation, k: int, dtype: torch.dtype
-) -> dict[tuple[str, str], tuple[tuple[int, ...], torch.dtype]]:
-    """By their suffixes as an argument and in the checkpoint: the shape and type of a row of `k` weights."""
+def _parts(stored: Quantisation, k: int, dtype: torch.dtype) -> list[_Part]:
+    """The tensors that hold one projection, whose rows have `k` weights. `dtype` is the model's."""
     groups = k // stored.group
     if stored.method != COMPRESSED:
-        return {("", "_blocks"): ((groups, 16), torch.uint8), ("_scale", "_scales"): ((groups,), torch.uint8)}
+        return [
+            _Part("", "_blocks", (groups, 16), torch.uint8),
+            _Part("_scale", "_scales", (groups,), torch.uint8),
+        ]
     if stored.format == "mxfp4":
-        return {("", "_packed"): ((k // 2,), torch.uint8), ("_scale", "_scale"): ((groups,), torch.uint8)}
-    zeros = {("_zero", "_zero_point"): ((groups,), torch.uint8)} if stored.zero_points else {}
-    return {("", "_packed"): ((k // 8,), torch.int32), ("_scale", "_scale"): ((groups,), dtype), **zeros}
+        return [
+            _Part("", "_packed", (k // 2,), torch.uint8),
+            _Part("_scale", "_scale", (groups,), torch.uint8),
+        ]
+    parts = [_Part("", "_packed", (k // 8,), torch.int32), _Part("_scale", "_scale", (groups,), dtype)]
+    if stored.zero_points:
+        parts.append(_Part("_zero", "_zero_point", (groups,), torch.uint8))
+    return parts

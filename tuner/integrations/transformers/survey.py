@@ -31,7 +31,7 @@ def survey(data: dict[str, Any], quantisation: Quantisation | None) -> list[Expe
     try:
         config = CONFIG_MAPPING[data["model_type"]].from_dict(PreTrainedConfig._decode_special_floats(data))
     except Exception as error:
-        _log.warning("transformers cannot read the config: %a", _headline(error))
+        _log.warning("transformers cannot read the config: %a", _one_line(error))
         return []
     layers = (
         _describe(model, name, module, quantisation is None or quantisation.covers(name))
@@ -49,7 +49,7 @@ def _check_depth(data: dict[str, Any]) -> None:
             raise InputError(f"its {name} is {value}, but at most {_MAX_LAYERS} are read")
 
 
-def _headline(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
 
 
@@ -60,7 +60,7 @@ def _build(config: Any) -> Iterator[PreTrainedModel]:
             kind = _model_class(config)
             model = kind._from_config(config, attn_implementation="eager", experts_implementation="eager")
     except Exception as error:
-        _log.warning("transformers cannot build %s: %a", type(config).__name__, _headline(error))
+        _log.warning("transformers cannot build %s: %a", type(config).__name__, _one_line(error))
         for name in config.sub_configs:
             if isinstance(part := getattr(config, name, None), PreTrainedConfig):
                 yield from _build(part)
@@ -90,10 +90,12 @@ def _describe(model: Any, name: str, module: Any, quantised: bool) -> Experts:
         experts, top_k, hidden, width, **gate, transposed=module.is_transposed, bias=module.has_bias
     )
     scales_inputs = isinstance(module, Llama4TextExperts)
-    return Experts(layer, module.has_gate, quantised, scales_inputs, refusal)
+    return Experts(
+        layer, gated=module.has_gate, quantised=quantised, scales_inputs=scales_inputs, refusal=refusal
+    )
 
 
 def _top_k(block: Any, experts: Any) -> int:
-    """The router's, as one config may set several."""
+    """The router is asked before the config, which may set a different top-k for each kind of layer."""
     sizes = [part.top_k for part in (*block.children(), block) if hasattr(part, "top_k")]
     return int(Field("top_k").read(sizes[0] if sizes else hook.config_size(experts.config, TOP_K)))
