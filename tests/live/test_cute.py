@@ -39,7 +39,7 @@ def test_the_examples_configs_compile_in_forks_of_this_process():
 def test_a_call_that_cannot_be_tuned_runs_the_first_config_that_compiles(store, monkeypatch):
     from examples.cute_add import add
 
-    def compile_and_load_nothing(op, kernel, arch, for_good):
+    def compile_and_load_nothing(op, kernel, arch, keep_loaded):
         binary = live_cute.compile_kernel(op, kernel, arch).read_bytes()
         return lambda *args: binary
 

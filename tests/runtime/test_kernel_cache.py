@@ -39,7 +39,7 @@ def compiles(monkeypatch):
 
 def test_memory_is_bounded_and_counted_but_keeps_what_dispatch_handed_out():
     cache = LoadedKernels(2)
-    cache.put("captured", "its code", for_good=True)
+    cache.put("captured", "its code", keep_loaded=True)
     with ThreadPoolExecutor(8) as pool:
         list(
             pool.map(

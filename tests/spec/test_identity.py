@@ -5,6 +5,7 @@ import os
 import py_compile
 import shutil
 import sys
+import textwrap
 import time
 from copy import copy
 from functools import partial
@@ -16,7 +17,7 @@ from tests.support.servers import python
 from tuner.spec import provenance as provenance_module
 from tuner.spec import registry
 from tuner.spec.code import code_of_class
-from tuner.spec.outline import digest_of_source, outline
+from tuner.spec.outline import digest, outline
 from tuner.spec.provenance import is_same_code, provenance, source_hash
 from tuner.spec.records import Provenance
 
@@ -370,7 +371,8 @@ def test_every_python_gives_the_same_digest():
         async def f(self, a=None, /, *b: int, c=(), **d) -> None:
             return f"x{a!r:>{c}.{d}f}{b=}" "y" f"{{}}{c:{d}}", u"é\\U0001FAE9", b"", 1e3, 2j, ..., lambda: []
     """
-    assert digest_of_source(source) == "810bea7878eb7518"
+    (statement,) = outline(textwrap.dedent(source).encode()).statements
+    assert digest(statement.digest.encode()) == "810bea7878eb7518"
 
 
 @pytest.mark.parametrize("name", ["grouped_gemm_glu", "rmsnorm", "quantize_fp8", "moe_sort"])

@@ -117,6 +117,7 @@ def _example(node: Any) -> Tensor:
 
 
 def _call(graph: Graph, target: Any, *args: Any) -> Node:
+    """Add a call to the graph, with the fake result that later passes need."""
     values = map_arg(args, lambda node: node.meta["val"])
     node, mode = graph.call_function(target, args), detect_fake_mode(values)
     assert mode
@@ -126,6 +127,7 @@ def _call(graph: Graph, target: Any, *args: Any) -> Node:
 
 
 def _erase_unused(node: Node) -> None:
+    """Remove a replaced node, and those steps of a norm that only it used."""
     inputs = node.all_input_nodes
     node.graph.erase_node(node)
     for source in inputs:
@@ -157,7 +159,7 @@ def _product(kind: str, operands: tuple[Any, ...], orders: tuple[Any, ...]) -> _
 
 
 def _mm(node: Node) -> _Replacement | None:
-    return _product("dense", node.args, (None, None)) if len(node.args) == 2 else None
+    return _product("dense", node.args, orders=(None, None)) if len(node.args) == 2 else None
 
 
 def _grouped_mm(node: Node) -> _Replacement | None:
@@ -171,12 +173,15 @@ def _grouped_mm(node: Node) -> _Replacement | None:
     ):
         return None
     if _example(b).dim() == 3:
-        return _product("plain", (a, b, offsets), (None, [0, 2, 1], None))
-    return _product("wgrad", (b, a, offsets), (None, [1, 0], None))
+        return _product("plain", (a, b, offsets), orders=(None, [0, 2, 1], None))
+    return _product("wgrad", (b, a, offsets), orders=(None, [1, 0], None))
 
 
 def _step(node: Any, target: Any, count: int) -> tuple[Any, ...]:
-    """The arguments of a node that is this very call, and whose value nothing else needs."""
+    """The arguments of a node that is this very call, and whose value nothing else needs.
+
+    Any other node gives as many Nones, so that a chain of steps needs one test at its end.
+    """
     if isinstance(node, Node) and node.target == target and len(node.args) == count and not node.kwargs:
         return node.args if len(node.users) == 1 else (None,) * count
     return (None,) * count

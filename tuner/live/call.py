@@ -1,6 +1,5 @@
 """One call of a kernel that has configs, as the live tuner sees it."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from tuner.spec.device import Device
 from tuner.spec.entry import Entry
 from tuner.spec.labels import value_text
 from tuner.spec.operator import Operator
+from tuner.spec.outline import digest
 from tuner.spec.problem import Bucket, Value
 from tuner.spec.provenance import provenance
 from tuner.spec.records import Key
@@ -55,7 +55,7 @@ class LiveChoice:
     stored: bool = False
     """Whether it is a winner from before this call, which has therefore never run on these arguments."""
     lasting: bool = True
-    """Whether later calls may keep it. They may not where this call could not be tuned, but they could."""
+    """Whether later calls may keep it. It is false if this call could not be tuned but a later one can."""
 
 
 class Call(ABC):
@@ -139,4 +139,4 @@ def _field(given: Any) -> Value | list[int]:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+    return digest(text.encode(errors="replace"))

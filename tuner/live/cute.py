@@ -40,7 +40,7 @@ def is_jit(function: Any) -> bool:
     return hasattr(function, "_dsl_cls")
 
 
-def look(values: Iterable[Any]) -> tuple[Any, ...]:
+def call_signature(values: Iterable[Any]) -> tuple[Any, ...]:
     """All that a binary is compiled for, but for the values of its constants."""
     return tuple(
         [
@@ -105,13 +105,11 @@ class Compiled:
         """For each run-time parameter: where it lies among the call's arguments, or else its value."""
         for name, parameter in signature.parameters.items():
             if parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
-                raise TypeError
+                raise TypeError(f"the parameter {name} cannot be passed by position")
             value = values.get(name, parameter.default)
             fakes.append(value if name in fixed else _fake(value, parameter))
             if name not in fixed and value is not parameter.empty:
-                self._slots.append(
-                    (given.index(name) if name in given else None, None if name in given else value)
-                )
+                self._slots.append((given.index(name), None) if name in given else (None, value))
         self._op, self._arch, self._name = op, device.arch, os.urandom(16).hex()
         self._kernel = CuteKernel.of(f"{__name__}:build", name=self._name)
         _sources[self._name] = function, tuple(fakes)
@@ -121,8 +119,8 @@ class Compiled:
     def binary(self) -> Binary:
         return Binary(self._path, pool.job(_compile, self._op, self._name, _sources[self._name], self._arch))
 
-    def launch(self, for_good: bool) -> Callable[..., Any]:
-        compiled, slots = load_kernel(self._op, self._kernel, self._arch, for_good), self._slots
+    def launch(self, keep_loaded: bool) -> Callable[..., Any]:
+        compiled, slots = load_kernel(self._op, self._kernel, self._arch, keep_loaded), self._slots
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             given = (*args, *kwargs.values())
@@ -152,8 +150,8 @@ def _fake(value: Any, parameter: inspect.Parameter) -> Any:
     if not (
         isinstance(value, Tensor) and is_plain(value) and value.is_cuda and value.dtype in _element_types()
     ):
-        raise TypeError
-    address = value.data_ptr() | _ALIGNMENT
+        raise TypeError(f"the argument {parameter.name} is no number, stream or plain GPU tensor")
+    address = value.data_ptr() | _ALIGNMENT  # Its lowest set bit is the alignment, up to that limit.
     kind = _element_types()[value.dtype]
     return runtime.make_fake_tensor(
         kind, tuple(value.shape), value.stride(), assumed_align=address & -address

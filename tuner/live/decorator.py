@@ -53,7 +53,7 @@ def autotune(configs: Iterable[Mapping[str, Any]], key: Sequence[str] = ()) -> C
                 return torch.compiler.disable(call)(*args, **kwargs)
             values = (*args, *kwargs.values())
             keyed, warm = tuned.forms.get(form := (len(args), *kwargs)) or tuned.new_form(form)
-            signature = tuned.look(values), *[read(values[position]) for position, read in keyed]
+            signature = tuned.call_signature(values), *[read(values[position]) for position, read in keyed]
             launch = warm.get(signature) or outside_dynamo(tuned.plan)(args, kwargs, warm, signature)
             return launch(*args, **kwargs)
 
@@ -63,15 +63,18 @@ def autotune(configs: Iterable[Mapping[str, Any]], key: Sequence[str] = ()) -> C
 
 
 class _Tuned:
+    """A decorated function, with its configs and the choices made so far."""
+
     def __init__(self, function: Any, configs: list[Any], key: list[str]) -> None:
         self.function, self._key, self._parameters = function, key, inspect.signature(function)
         self.inner = inspect.unwrap(getattr(function, "func", function))
         self.inner = self.inner if inspect.isroutine(self.inner) else type(self.inner).__call__
+        """The code behind any partial, wrapper or callable object, which gives the name and identity."""
         self.name = function_name(self.inner)
         self.originals = self._checked(configs)
         self.knobs = {knob for config in configs for knob in config}
         self.is_cute = cute.is_jit(function)
-        self.look = cute.look if self.is_cute else _look
+        self.call_signature = cute.call_signature if self.is_cute else _call_signature
         self.forms: dict[tuple[Any, ...], _Form] = {}
         self._chosen: dict[object, str] = {}
         self._lock = threading.RLock()
@@ -85,7 +88,7 @@ class _Tuned:
         names = [positional[min(at, len(positional) - 1)].name if positional else "" for at in range(count)]
         constants = cute.constants(self.function) if self.is_cute else ()
         keyed: list[tuple[int, Callable[[Any], Any]]] = [
-            (position, _as_it_is if name in constants else _key_value)
+            (position, _hashable if name in constants else _key_value)
             for position, name in enumerate([*names, *keywords])
             if name in self._key or name in constants
         ]
@@ -115,7 +118,7 @@ class _Tuned:
                 if choice and not choice.lasting:
                     return call.first_launch(name)
                 self._chosen[call.key] = name
-        return warm.setdefault(signature, call.first_launch(name, for_good=True))
+        return warm.setdefault(signature, call.first_launch(name, keep_loaded=True))
 
     @cached_property
     def op(self) -> LiveOperator:
@@ -149,6 +152,8 @@ class _Tuned:
 
 
 class _FunctionCall(Call):
+    """A call of a decorated function. What it can reach through its globals is restored too."""
+
     def __init__(
         self,
         tuned: _Tuned,
@@ -174,23 +179,21 @@ class _FunctionCall(Call):
     def _objects(self) -> SavedObjects:
         return SavedObjects(self.arguments, self.where)
 
-    def first_launch(self, key: str, for_good: bool = False) -> Callable[..., Any]:
+    def first_launch(self, key: str, keep_loaded: bool = False) -> Callable[..., Any]:
         """This config's launch, or if it does not compile for these arguments, another's that does."""
         try:
-            return self._launch(key, for_good)
+            return self._launch(key, keep_loaded)
         except Exception as error:
             for other in () if is_from_a_handler(error) else known.usable(self):
                 with ignoring_errors():
-                    return self._launch(other, for_good)
+                    return self._launch(other, keep_loaded)
             raise
 
-    def _launch(self, key: str, for_good: bool = False) -> Callable[..., Any]:
+    def _launch(self, key: str, keep_loaded: bool = False) -> Callable[..., Any]:
         compiled = self._cute(key)
-        return (
-            compiled.launch(for_good)
-            if compiled
-            else partial(self._tuned.function, **self._tuned.originals[key])
-        )
+        if compiled:
+            return compiled.launch(keep_loaded)
+        return partial(self._tuned.function, **self._tuned.originals[key])
 
     def prepare(self) -> None:
         """Every run draws the same random numbers, and so does the program afterwards."""
@@ -201,7 +204,7 @@ class _FunctionCall(Call):
     def run(self, config: Config, inspect: Callable[[Any], None] | None = None) -> None:
         if id(config) not in self._launches:
             self._launches[id(config)] = self._launch(config_key(config))
-        with PoisonedAllocations(0) if inspect else nullcontext():
+        with PoisonedAllocations() if inspect else nullcontext():
             result = self._launches[id(config)](*self._args, **self._kwargs)
         self._objects.has_run = True
         if inspect:
@@ -212,6 +215,7 @@ class _FunctionCall(Call):
         return compiled.binary() if compiled else None
 
     def _cute(self, key: str) -> cute.Compiled | None:
+        """None unless it is a `@cute.jit` function that can be compiled ahead for these arguments."""
         tuned = self._tuned
         if tuned.is_cute and key not in self._compiled and not self.device.is_cpu:
             self._compiled[key] = None
@@ -255,7 +259,7 @@ def _dtype_holders(value: Any) -> list[Any]:
     return [value] if hasattr(value, "dtype") else []
 
 
-def _look(values: Iterable[Any]) -> tuple[Any, ...]:
+def _call_signature(values: Iterable[Any]) -> tuple[Any, ...]:
     """The dtypes and devices of a call."""
     return tuple(
         [
@@ -263,7 +267,7 @@ def _look(values: Iterable[Any]) -> tuple[Any, ...]:
             if isinstance(value, Tensor)
             else None
             if isinstance(value, _PLAIN)
-            else _look(value.values() if isinstance(value, dict) else value)
+            else _call_signature(value.values() if isinstance(value, dict) else value)
             if isinstance(value, list | tuple | dict)
             else getattr(value, "dtype", None) or getattr(value, "element_type", None)
             for value in values
@@ -271,8 +275,9 @@ def _look(values: Iterable[Any]) -> tuple[Any, ...]:
     )
 
 
-def _as_it_is(value: Any) -> Any:
-    return tuple(map(_as_it_is, value)) if isinstance(value, list | tuple) else value
+def _hashable(value: Any) -> Any:
+    """The value in a form that can be hashed."""
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
 
 
 def _key_value(value: Any) -> Any:

@@ -21,7 +21,9 @@ class Evidence:
     configs: list[str] = field(default_factory=list)
     """Digests of the configs that it was chosen from. It is empty if they were too many to list."""
     run: str = ""
+    """An id of the run that tuned it, which the processes under one `tuner run` share."""
     at: float = 0.0
+    """When it was tuned, which puts the winners of a run in order."""
     launches: list[Any] = field(default_factory=list)
     """The kernels that the run compiled since its previous winner, this one last."""
 

@@ -51,6 +51,7 @@ class Ledger:
             self._write(key, [Trial(config, dict(key.bucket.upper), Outcome.CRASH, self._code, error=error)])
 
     def history(self) -> History:
+        """What is stored of this key and its neighbours. Configs that were wrong or fatal are barred."""
         call, history = self._call, History()
         if self._store:
             with _tolerated():
@@ -81,7 +82,7 @@ class Ledger:
             if result:
                 save(self._store, result, self._standing)
             if settings.is_service(settings.source_url()) and settings.publish_token():
-                from tuner.search.exchange import push
+                from tuner.search.exchange import push  # The process may end while a thread still imports.
 
                 report.current().in_background(partial(_push, push, key))
 

@@ -53,6 +53,7 @@ def tune(call: Call, likeliest: str | None) -> LiveChoice | None:
 
 
 def _answers(winner: Winner, call: Call) -> bool:
+    """Whether it is of this code, has not failed since, and was chosen from all of today's configs."""
     return (
         winner.provenance == provenance(call.op)
         and config_key(winner.config) in known.usable(call)
@@ -87,6 +88,7 @@ class _Miss:
         self._earlier = Evidence.read(standing.live) if standing and fresh else None
 
     def tune(self) -> LiveChoice | None:
+        """With copies of the arguments, or else unverified, if the call can undo its own runs."""
         try:
             with needing_memory():
                 return self._search(_saved_state(self._call))
@@ -95,7 +97,7 @@ class _Miss:
                 raise
             reason = str(error)
         self._call.go_without_copies()
-        return self._search(None, reason)
+        return self._search(state=None, unverified=reason)
 
     def _search(self, state: SavedState | None, unverified: str = "") -> LiveChoice | None:
         with ExitStack() as stack:
@@ -122,7 +124,9 @@ class _Miss:
         candidates = [Candidate.of(config, code, call.binary(config)) for config in configs.values()]
         compile_pool = pool.started() if any(one.binary for one in candidates) else None
         if compile_pool is None:
-            compile_pool, candidates = CompilePool(0, 1), [replace(one, binary=None) for one in candidates]
+            # The tuning needs a pool all the same. With no binaries, this one never starts a worker.
+            compile_pool = CompilePool(timeout=0, size=1)
+            candidates = [replace(one, binary=None) for one in candidates]
         options = Options(trials=_TRIALS_BESIDE_A_NEIGHBOUR if self._ledger.has_close_neighbour else None)
         problem = call.key.bucket.upper
         tuning = Tuning(

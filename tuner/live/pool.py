@@ -31,7 +31,9 @@ _BY_VALUE = (type(None), bool, int, float, str, bytes, tuple, list, dict)
 expected: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """Objects that later jobs may refer to, by id. Workers that were forked without one must be replaced."""
 _wanted: dict[int, Any] = {}
+"""The objects that the jobs made since the last `started` refer to."""
 _inherited: dict[int, Any] = {}
+"""The objects that the running pool was forked with. A worker finds its copies here."""
 _running: "_Running | None" = None
 
 
@@ -145,6 +147,8 @@ def _detach(kept: int) -> None:
 
 
 class _Pickler(pickle.Pickler):
+    """Sends plain data by value, and anything else as its id, which is the same in a fork."""
+
     def persistent_id(self, value: Any) -> int | None:
         if type(value) in _BY_VALUE:
             return None

@@ -84,6 +84,6 @@ def current() -> Report:
 
 
 def reset() -> None:
-    """Drop the report unsaid."""
+    """Drop the report without printing it."""
     if report := _reports.pop(os.getpid(), None):
         report.counts.clear()

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 
 def is_from_a_handler(error: BaseException) -> bool:
+    """Whether an installed signal handler raised this error, or its cause."""
     installed = filter(callable, map(signal.getsignal, signal.valid_signals()))
     handlers = (getattr(one, "func", one) for one in installed)
     functions = (one if inspect.isroutine(one) else type(one).__call__ for one in handlers)
@@ -19,6 +20,7 @@ def is_from_a_handler(error: BaseException) -> bool:
 
 @contextmanager
 def ignoring_errors() -> Iterator[None]:
+    """As `suppress(Exception)`, but for the errors of signal handlers."""
     try:
         yield
     except Exception as error:

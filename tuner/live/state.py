@@ -39,10 +39,11 @@ def needing_memory() -> Iterator[None]:
 
 
 def free_bytes(device: torch.device) -> int:
+    """What a tuning may use: all that a GPU has free, or a quarter of the host's memory."""
     if device.type == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + idle
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + memory.idle_bytes(device)
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from tuner.spec.records import Outcome, Trial
 _MOST_REPEATS, _FEWEST_REPEATS = 64, 2
 _REPEAT_S = {"cuda": 0.05, "cpu": 0.2}
 _FEWEST_ARBITERS = 32
-# Told of no arithmetic, the final does not wait for steady power, which would take seconds for each kernel.
+# Given this as its work, a final does not wait for steady power, which would take seconds for each kernel.
 _NO_ARITHMETIC = Work(bytes=1)
 
 
@@ -46,8 +46,11 @@ class Trials:
         self._clock = Clock(call.where)
         self._vote = Vote(Outputs(state, call.precisions), call.scratch) if state else None
         self._checked: set[Candidate] = set()
-        self._host_s, self._widened = 0.0, False
-        self.verdict = Verdict({}, [], [])
+        self._host_s = 0.0
+        """A running mean of the time that the host takes to queue one run."""
+        self._widened = False
+        """Whether further configs have been run to settle a dispute, which is done only once."""
+        self.verdict = Verdict(wrong={}, agreed=[], disputed=[])
 
     @property
     def voted(self) -> bool:
@@ -112,17 +115,18 @@ class Trials:
         log = self._tuning.log
         # Configs that were timed in an earlier run vote too, so that a few new ones cannot outvote them.
         earlier = [one for one, time_us in log.times.items() if time_us and one not in self._checked]
-        self._poll([*finalists, *earlier[: len(self._checked) + 2]])
+        self._call_to_vote([*finalists, *earlier[: len(self._checked) + 2]])
         if self._vote and not self._widened:
             verdict = self._vote.verdict()
             # The sampler favours fast configs, and wrong ones tend to be fast. So others settle a dispute.
             if verdict.wrong or (verdict.disputed and not verdict.agreed):
                 rest = [one for one in log.candidates if one not in self._checked and not log.failed(one)]
                 count = min(len(rest), max(_FEWEST_ARBITERS, 2 * len(self._checked)))
-                self._poll(random.Random(0).sample(rest, count))
+                self._call_to_vote(random.Random(0).sample(rest, count))
                 self._widened = True
 
-    def _poll(self, candidates: Sequence[Candidate]) -> None:
+    def _call_to_vote(self, candidates: Sequence[Candidate]) -> None:
+        """Compile these configs, and run once those that have not voted yet."""
         for candidate in candidates:
             self._pool.request(candidate.binary)
         for candidate in candidates:
@@ -150,6 +154,7 @@ class Trials:
         self._checked.add(candidate)
 
     def _repeat(self, winner: Candidate, vote: Vote, run_s: float) -> None:
+        """Run the winner again and again. A result that differs from its first becomes its vote."""
         # The time that this thread waits for a core does not count, or a busy host would check less.
         allowed_s, start = _REPEAT_S[self._call.where.type], time.thread_time()
         for count in range(_MOST_REPEATS):
@@ -197,7 +202,7 @@ class Trials:
 
     @contextmanager
     def _blaming(self, candidate: Candidate) -> Iterator[None]:
-        """Lays what goes wrong inside on this config: an error at once, a death in the next process."""
+        """Blames this config for an error inside. If the process dies, the next one reads the turn's note."""
         self._turn.note({"key": key_to_json(self._call.key), "config": to_json(candidate.config)})
         try:
             yield

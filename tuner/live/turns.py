@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from tuner.spec.settings import cache_dir
@@ -29,7 +30,8 @@ _progress = 0
 def in_process(wait: bool = True) -> Iterator[bool]:
     """This process's turn, which also guards its compile pool. Yields whether it was had."""
     lock = _lock
-    mine = lock.acquire(blocking=False) or (wait and _await(lambda: lock.acquire(False), lambda: _progress))
+    acquire = partial(lock.acquire, blocking=False)
+    mine = acquire() or (wait and _await(acquire, lambda: _progress))
     try:
         yield mine
     finally:
@@ -100,6 +102,7 @@ class HostTurn:
 
 
 def _await(acquire: Callable[[], bool], progress: Callable[[], int]) -> bool:
+    """Keep trying to acquire, until `progress` has stayed the same for `STALLED_S`."""
     seen, since = progress(), time.monotonic()
     while time.monotonic() - since < STALLED_S:
         time.sleep(_POLL_S)

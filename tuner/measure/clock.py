@@ -20,7 +20,8 @@ From 0.8 s a slower control takes it a fifth lower still. By the second that dip
 by a few percent around its lasting value.
 """
 _BATCH_S = 0.02
-_PROBE_US = 8000
+# A chain of kernels of this length shows another process's load by taking so many times as long.
+_PROBE_US, _CONTENDED_SLOWDOWN = 8000, 1.35
 _FLUSH_ROW = 2048
 # Behind the small L2 that they report, AMD's GPUs have a cache of up to this size.
 _AMD_CACHE_BYTES = 256 << 20
@@ -148,7 +149,7 @@ class Clock:
             links = max(4, int(_PROBE_US / link_us))
             self._probe = self.capture(lambda: [self._evict() for _ in range(links)]), links
         chain, links = self._probe
-        return all(self.samples([chain])[0] > 1.35 * links * link_us for _ in range(3))
+        return all(self.samples([chain])[0] > _CONTENDED_SLOWDOWN * links * link_us for _ in range(3))
 
     def _evict(self) -> torch.Tensor:
         """Read the flush buffer, in more blocks than the GPU holds at once.

@@ -90,13 +90,11 @@ class Expected:
                 last_wrong = first_row + int(wrong[-1])
                 column = int(errors[at].abs().nan_to_num(math.inf).argmax())
                 example = example or _Example(
-                    first_row + at,
-                    done % width + column,
-                    got[at, column].item(),
-                    wanted[at, column].item(),
-                    wanted.dtype == torch.float32
-                    and not self._noise
-                    and 0 < float(wanted[at].abs().max()) < _FLOAT32_NOISE * float(self._typical_scale[0]),
+                    row=first_row + at,
+                    column=done % width + column,
+                    got=got[at, column].item(),
+                    wanted=wanted[at, column].item(),
+                    may_be_noise=self._may_be_noise(wanted[at]),
                 )
             done += got.numel()
         if done != math.prod(shape):
@@ -108,6 +106,12 @@ class Expected:
             f"is {kind} in {wrong_rows} of {done // width} rows: row {example.row}, column {example.column} "
             f"holds {_text(example.got)} where the reference has {_text(example.wanted)}"
         ) + ". If that row should be zero, compute the reference in float64" * example.may_be_noise
+
+    def _may_be_noise(self, row: Tensor) -> bool:
+        """Whether a row of the reference is so small that it may be only the rounding noise of float32."""
+        if row.dtype != torch.float32 or self._noise:
+            return False
+        return 0 < float(row.abs().max()) < _FLOAT32_NOISE * float(self._typical_scale[0])
 
     def _pieces(self) -> Iterable[Tensor]:
         return [self.value] if isinstance(self.value, Tensor) else self.value()

@@ -27,8 +27,10 @@ from tuner.spec.errors import TunerError
 _MEASURING = ("tuner.measure.tasks",)
 _COMPILING = ("tuner.measure.compiler", "cutlass.cute", "cutlass.pipeline", "cutlass.utils", "tvm_ffi")
 _FORK = 0
+_MESSAGE_BYTES = 8
 _lock = threading.Lock()
 _servers: "dict[tuple[int, bool], ForkServer]" = {}
+"""By the owner's process id, and by whether the server is the light one."""
 
 
 class Process(Protocol):
@@ -84,7 +86,7 @@ class ForkServer:
         with _lock, suppress(OSError):
             socket.send_fds(self._socket, [_encode(number)], descriptors)
             self._unanswered += 1
-            while answer := self._socket.recv(8, socket.MSG_WAITALL):
+            while answer := self._socket.recv(_MESSAGE_BYTES, socket.MSG_WAITALL):
                 self._unanswered -= 1
                 if not self._unanswered:  # Any before it answer requests that Ctrl-C broke off.
                     return _decode(answer)
@@ -131,7 +133,7 @@ def answer_requests(descriptor: int) -> None:
     try:
         control.sendall(_encode(0))
         while True:
-            request, descriptors, _, _ = socket.recv_fds(control, 8, 2)
+            request, descriptors, _, _ = socket.recv_fds(control, _MESSAGE_BYTES, maxfds=2)
             if not request:
                 break
             if (pid := _decode(request)) == _FORK:
@@ -188,7 +190,7 @@ def _kill(pid: int) -> None:
 
 
 def _encode(number: int) -> bytes:
-    return number.to_bytes(8, signed=True)
+    return number.to_bytes(_MESSAGE_BYTES, signed=True)
 
 
 def _decode(data: bytes) -> int:

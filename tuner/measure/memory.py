@@ -67,20 +67,22 @@ def fingerprint(tensor: Tensor) -> Tensor:
         if _is_plain(part):
             sums.append(_column_sums(part))
         else:
-            part = (
-                part.view(torch.uint8) if part.itemsize == 1 else part
-            )  # Not every such type can be copied.
+            if part.itemsize == 1:  # Not every such type can be copied.
+                part = part.view(torch.uint8)
             copies = (part[at].clone(memory_format=torch.contiguous_format) for at in blocks(part.shape))
             sums += map(_column_sums, copies)
     return sums[0] if len(sums) == 1 else torch.cat(sums)
 
 
+def idle_bytes(device: torch.device) -> int:
+    """What PyTorch's allocator holds unused on a GPU."""
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def release_idle(device: torch.device) -> None:
     """Hand back what PyTorch's allocator holds unused, if that is much. Doing so every time would be slow."""
-    if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        if idle > _MOST_IDLE_BYTES:
-            torch.cuda.empty_cache()
+    if device.type == "cuda" and idle_bytes(device) > _MOST_IDLE_BYTES:
+        torch.cuda.empty_cache()
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -66,6 +66,7 @@ def race(
         tied = [one for one in alive if leads[leader, one].share <= max(margin, leads[leader, one].error)]
         winner = next((one for one in incumbents if one in tied), leader)
         rivals = [leads[one, winner] for one in tied]
+        # It is decided once no rival can be ahead by the margin, even allowing for the error.
         decided = all(lead.share + lead.error < margin for lead in rivals)
         uncertain = max(lead.share + lead.error / 2 for lead in rivals) > _LARGE_LEAD * margin
         stretch, rounds = _EXTENSION if uncertain else 1, len(samples[winner][0])

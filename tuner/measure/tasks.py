@@ -20,6 +20,9 @@ from tuner.spec.device import Device
 T = TypeVar("T")
 # A fault that shows one run in ten gets through this many runs one time in 850.
 _REPEATS = 64
+# So many of those runs share one deadline.
+_REPEATS_IN_A_STAGE = 8
+_MOST_ATTEMPTS = 3
 # `compare` adds rounds until this many seconds are used, as short calls vary the most and cost the least.
 _COMPARE_S, _MOST_ROUNDS = 0.25, 1000
 
@@ -46,7 +49,7 @@ def trial(subject: Subject, config: Config, best_us: float | None) -> float:
     """Verify one config and return its time. `best_us` is the best time in the bucket so far."""
     rig, point = rig_for(subject.where), subject.timed_points[0]
     verifier = rig.verifier(subject.op, point)
-    candidate = _Launch(subject, config, 0, best_us)
+    candidate = _Launch(subject, config, index=0, best_us=best_us)
     call = candidate.checked(verifier, point)
 
     def measure() -> float:
@@ -137,7 +140,7 @@ class _Launch:
         assert launch
         self._launch = launch
         if best_us and config is not None and op.kernel(config, problem, device):
-            # With nothing left to compile, a run this long is a hang.
+            # With nothing left to compile, a run of 5 s and a thousand times the best time is a hang.
             self._timeout = min(subject.timeout, 5 + 1000 * best_us / 1e6)
 
     def enter(self, stage: str, point: Point) -> None:
@@ -165,15 +168,15 @@ class _Launch:
         verifier.check(verifier.case.call(self._launch))
 
     def repeat(self, verifier: Verifier, call: Call, point: Point) -> None:
-        for _ in range(_REPEATS // 8):
+        for _ in range(_REPEATS // _REPEATS_IN_A_STAGE):
             self.enter("proving", point)
-            verifier.check_results(call, repeats=8)
+            verifier.check_results(call, repeats=_REPEATS_IN_A_STAGE)
         verifier.check_untouched()
 
 
 def _undisturbed(rig: Rig, measure: Callable[[], T], within_s: float = 0.0) -> T:
     """Measure until the device was quiet both before and after."""
-    for _ in range(3):
+    for _ in range(_MOST_ATTEMPTS):
         rig.await_quiet(within_s=1.0)
         result = measure()
         if rig.was_quiet(within_s):

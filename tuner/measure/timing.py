@@ -9,6 +9,8 @@ from tuner.measure.protocol import Timings
 from tuner.spec.device import Work
 
 _TRIAL_US, _MOST_TRIAL_RUNS = 8000, 15
+# A slow call gets one run if it takes this many times the best time. Only a close one gets all of the runs.
+_HOPELESS, _CLOSE = 3, 1.2
 # From this many operations for each byte on, a GPU meets its power limit.
 _COMPUTE_BOUND_INTENSITY = 150
 # At that limit its clock swings, and it takes a longer final to see through that.
@@ -26,9 +28,9 @@ def meets_power_limit(clock: Clock, work: Work | None) -> bool:
 def time_trial(clock: Clock, call: Call, best_us: float | None, before: Call | None = None) -> float:
     """The call's median time in microseconds. The further it is behind `best_us`, the fewer runs it gets."""
     samples = clock.samples([call], before)
-    if samples[0] < max(_TRIAL_US / 2, 3 * (best_us or samples[0])):
+    if samples[0] < max(_TRIAL_US / 2, _HOPELESS * (best_us or samples[0])):
         samples += clock.samples([call] * 2, before)
-    if best_us is None or min(samples) < 1.2 * best_us:
+    if best_us is None or min(samples) < _CLOSE * best_us:
         runs = min(_MOST_TRIAL_RUNS, int(_TRIAL_US / min(samples))) - len(samples)
         samples += clock.samples([call] * runs, before)
     return median(samples)

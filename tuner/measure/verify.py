@@ -124,13 +124,13 @@ class Verifier:
         names = [name for name in self._patterns if name not in written]
         self._reset(poison)
         if isinstance(call, Replay) and names:  # A graph returns the same tensors every time.
-            for tensor in self._returned(call.result, names, some=returns).values():
+            for tensor in self._returned(call.result, names, first_suffices=returns).values():
                 if isinstance(tensor, Tensor) and not self._is_argument(tensor):
                     elements.poison(tensor, poison)
         with PoisonedAllocations(poison) if names and not returns else nullcontext():
             result = call()
         synchronize(self._device)
-        found = self._returned(result, names, some=returns) if names else {}
+        found = self._returned(result, names, first_suffices=returns) if names else {}
         for name in written:
             if (parts := align(self._patterns[name], self._decode(name, self.case.args), name)) is None:
                 raise WrongResultError(f"{name} does not have the structure of its reference")
@@ -143,13 +143,15 @@ class Verifier:
                 raise WrongResultError(f"{path} {mismatch}")
         return {one.dtype for one in (*actual.values(), *self._outputs) if one is not None}
 
-    def _returned(self, result: Any, names: list[str], some: bool) -> dict[str, Any]:
-        """The parts of what a call returned, by path. With `some`, it need hold only the first result."""
+    def _returned(self, result: Any, names: list[str], first_suffices: bool) -> dict[str, Any]:
+        """The parts of what a call returned, by path. With `first_suffices`, later results may be missing."""
         items = children(result)
         by_name = items is not None and names[0] in items
         if items is None or not by_name:
             items = dict(zip(names, [result] if items is None else items.values(), strict=False))
-        wanted = [name for name in names if not some or name == names[0] or tensors_in(items.get(name))]
+        wanted = [
+            name for name in names if not first_suffices or name == names[0] or tensors_in(items.get(name))
+        ]
         patterns = {name: self._patterns[name] for name in wanted}
         found = align(patterns, items)
         if found is None and len(wanted) == 1:  # The only result may itself be a container.

@@ -63,7 +63,7 @@ class Worker:
         self._log.seek(0)
         self._channel.send((function, args))
         self.requests += 1
-        self._stage = Stage("starting", SETUP_S, None, start)
+        self._stage = Stage("starting", SETUP_S, blame=None, start=start)
 
     def poll(self) -> Reply | None:
         """The reply, if the request is over: one that died or ran out of time holds a `Failure`."""
@@ -78,11 +78,11 @@ class Worker:
                 self._stage, blame = message, message.blame
         except (EOFError, OSError):
             output = self._output()
-            return self._finish(Reply(Failure.of_exit(self._kill(), output, blame), True, time.monotonic()))
+            return self._fail(Failure.of_exit(self._kill(), output, blame))
         if time.monotonic() < self.deadline:
             return None
         error = f"no answer after {self._stage.seconds:.3g} s of {self._stage.name}\n{self._output()}"
-        return self._finish(Reply(Failure(Outcome.TIMEOUT, error, blame), True, time.monotonic()))
+        return self._fail(Failure(Outcome.TIMEOUT, error, blame))
 
     def call(self, function: str, *args: Any) -> Any:
         """`send`, and wait for the function's result or a `Failure`."""
@@ -109,7 +109,8 @@ class Worker:
         self._server = self._given_server or forkserver.server(compiling=self._background)
         with theirs:
             self._pid = self._server.fork(theirs.fileno(), self._log.fileno())
-        self._channel.send((dict(os.environ), sys.path, os.getcwd(), 10 if self._background else 0))
+        niceness = 10 if self._background else 0
+        self._channel.send((dict(os.environ), sys.path, os.getcwd(), niceness))
 
     def _finish(self, reply: Reply) -> Reply:
         assert self._stage
@@ -118,6 +119,9 @@ class Worker:
         if reply.restart:
             self.close()
         return reply
+
+    def _fail(self, failure: Failure) -> Reply:
+        return self._finish(Reply(failure, restart=True, end=time.monotonic()))
 
     def _kill(self) -> int:
         pid, self._pid = self._pid, 0

@@ -7,7 +7,6 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from tuner.runtime import session
 from tuner.runtime.kernel_cache import is_whole, object_path
@@ -23,7 +22,7 @@ _MOST_WORKERS = 4
 """Every rank of a host may start so many, beside the program that they are meant not to slow."""
 
 _lock = threading.Lock()
-_waiting: OrderedDict[Path, Any] = OrderedDict()
+_waiting: OrderedDict[Path, tuple[Operator, Config, Problem, Device]] = OrderedDict()
 _unfinished: set[Path] = set()
 """The object files that are waiting or being compiled. While there are any, one thread sees to them."""
 
@@ -37,11 +36,8 @@ def compile_ahead(shapes: Iterable[tuple[Operator, Mapping[str, object]]], devic
         with suppress(TunerError):  # The call itself will say what is wrong.
             problem = op.problem(shape)
             config = session.current().choose(op, op.bucket(problem), device).config
-            if (
-                (path := _object_of(op, config, problem, device))
-                and path not in missing
-                and not is_whole(path)
-            ):
+            path = _object_of(op, config, problem, device)
+            if path and path not in missing and not is_whole(path):
                 missing[path] = op, config, problem, device
     with _lock:
         is_idle = not _unfinished

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import torch
 
 _AMD_DRIVER = Path("/dev/kfd")
+_WHOLE_CARD = 0.75
+"""A device with less than this share of its model's SMs is a partition."""
 
 
 def describe(device: torch.device) -> Device:
@@ -77,7 +79,7 @@ def from_properties(card: Any) -> Device:
     found = Device(arch, name, cores, smem, card.L2_cache_size)
     if (known := KNOWN.get(name.partition(" MIG ")[0])) is None:
         return found
-    if name == known.name and cores >= 0.75 * known.sm_count:
+    if name == known.name and cores >= _WHOLE_CARD * known.sm_count:
         return replace(known, arch=arch, sm_count=cores, smem_bytes=smem, l2_bytes=found.l2_bytes)
     if name == known.name:  # A partition, under a driver that gives it the whole card's name.
         name = f"{name} MIG {cores}sm"

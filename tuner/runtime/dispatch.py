@@ -18,7 +18,7 @@ from tuner.spec.choice import Choice
 from tuner.spec.composite import CompositeOperator
 from tuner.spec.config import Config, config_key
 from tuner.spec.device import Device
-from tuner.spec.errors import InputError, WrongResultError
+from tuner.spec.errors import AllConfigsWrongError, InputError
 from tuner.spec.keys import distance
 from tuner.spec.operator import Launch, Operator
 from tuner.spec.problem import Bucket, Problem
@@ -69,7 +69,7 @@ class Dispatcher:
         bucket = self.op.bucket(problem)
         if (config := self.op.restore(forced, bucket, device)) is None:
             raise InputError(f"{dict(forced)} is not a legal config of {self.op.name} for {bucket.key}")
-        launch = build(self.op, config, problem, device, for_good=True)
+        launch = build(self.op, config, problem, device, keep_loaded=True)
         with self._lock:
             self._keep(signature, launch)
         return launch
@@ -83,7 +83,8 @@ class Dispatcher:
         chosen = self._chosen.get(signature)
         if not (chosen and chosen.has_run and fallback.is_launch_failure(error)):
             raise error
-        return self._substitute(session.current(), signature, chosen, error, args, {})[1]
+        _, result = self._substitute(session.current(), signature, chosen, error, args, kwargs={})
+        return result
 
     def _stand_in(self, signature: Hashable, problem: Problem, device: Device) -> Launch | None:
         """While the chosen kernel compiles in the background, the nearest bucket's may do instead."""
@@ -99,21 +100,22 @@ class Dispatcher:
         if not loaded:
             return None
         nearest = min(loaded, key=lambda one: distance(one.bucket.ranges, bucket.ranges))
-        launch = build(op, nearest.config, problem, device, for_good=True)
+        launch = build(op, nearest.config, problem, device, keep_loaded=True)
 
         def meanwhile(*args: Any) -> Any:
-            return (launch if background.may_stand_in(path) else self._choose(signature, problem, device))(
-                *args
-            )
+            if background.may_stand_in(path):
+                return launch(*args)
+            return self._choose(signature, problem, device)(*args)
 
         with self._lock:
             self._keep(signature, meanwhile)
         return meanwhile
 
     def _choose(self, signature: Hashable, problem: Problem, device: Device) -> Launch:
-        used, place = session.current(), (self.op.bucket(problem), device)
+        """Install the first choice that builds, behind a wrapper that watches its first launch."""
+        active, place = session.current(), (self.op.bucket(problem), device)
         failed = set(self._failed.get(place, ()))
-        choice, built = next(fallback.launches(used, self.op, problem, device, failed))
+        choice, built = next(fallback.launches(active, self.op, problem, device, failed))
         if failed:
             self._failed[place] = frozenset(failed)
         launch = misses.counted(built, self.op, problem, device, choice)
@@ -123,23 +125,23 @@ class Dispatcher:
             nonlocal launch, has_run
             if has_run:  # The caller has kept what `plan` returned.
                 return launch(*args, **kwargs)
-            writes = self._writes(args)
+            writes = self._write_counts(args)
             try:
                 result = launch(*args, **kwargs)
-                self._install(used, signature, launch, chosen._replace(has_run=True))
+                self._install(active, signature, launch, chosen._replace(has_run=True))
             except Exception as error:
-                if not fallback.is_launch_failure(error) or self._writes(args) != writes:
+                if not fallback.is_launch_failure(error) or self._write_counts(args) != writes:
                     raise
-                launch, result = self._substitute(used, signature, chosen, error, args, kwargs)
+                launch, result = self._substitute(active, signature, chosen, error, args, kwargs)
             has_run = True
             return result
 
-        self._install(used, signature, first_launch, chosen)
+        self._install(active, signature, first_launch, chosen)
         return first_launch
 
     def _substitute(
         self,
-        used: session.Session,
+        active: session.Session,
         signature: Hashable,
         chosen: _Chosen,
         error: Exception,
@@ -150,32 +152,32 @@ class Dispatcher:
         problem, device, place = chosen.problem, chosen.device, (chosen.choice.bucket, chosen.device)
         failed = {*self._failed.get(place, ()), config_key(chosen.choice.config)}
         with suppress(Exception):  # The first error is the one that tells the cause.
-            for choice, built in fallback.launches(used, self.op, problem, device, failed):
-                writes = self._writes(args)
+            for choice, built in fallback.launches(active, self.op, problem, device, failed):
+                writes = self._write_counts(args)
                 try:
                     result = built(*args, **kwargs)
                 except Exception:
-                    if self._writes(args) != writes:
+                    if self._write_counts(args) != writes:
                         break
                     failed.add(config_key(choice.config))
                     continue
                 fallback.report(self.op, chosen.choice, f"does not launch ({error!r:.200})", choice)
                 self._failed[place] = frozenset(failed)
                 launch = misses.counted(built, self.op, problem, device, choice)
-                self._install(used, signature, launch, _Chosen(problem, device, choice, has_run=True))
+                self._install(active, signature, launch, _Chosen(problem, device, choice, has_run=True))
                 return launch, result
         raise error
 
-    def _writes(self, args: Iterable[Any]) -> list[object]:
-        """It differs once PyTorch may have written to an argument, and the call can then not be run again.
+    def _write_counts(self, args: Iterable[Any]) -> list[object]:
+        """These change once PyTorch may have written to an argument, after which the call cannot run again.
 
         The built-in implementations change no input before their kernel has been launched.
         """
         return [] if isinstance(self.op, CompositeOperator) else list(_versions(args))
 
-    def _install(self, used: session.Session, signature: Hashable, launch: Launch, chosen: _Chosen) -> None:
+    def _install(self, active: session.Session, signature: Hashable, launch: Launch, chosen: _Chosen) -> None:
         with self._lock:
-            if used is session.current():  # Else a refresh came between, and the next call plans again.
+            if active is session.current():  # Else a refresh came between, and the next call plans again.
                 self._keep(signature, launch)
                 self._chosen[signature] = chosen
 
@@ -193,7 +195,7 @@ class Dispatcher:
         for signature, one in chosen:
             try:
                 self._choose(signature, one.problem, one.device)
-            except WrongResultError:  # The next call plans again, and raises this.
+            except AllConfigsWrongError:  # The next call plans again, and raises this.
                 with self._lock:
                     self.launches.pop(signature, None)
                     self._chosen.pop(signature, None)

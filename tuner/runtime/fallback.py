@@ -18,24 +18,26 @@ _TRIES_OF_ONE_KIND, _MOST_TRIES = 3, 16
 
 
 def launches(
-    used: Session, op: Operator, problem: Problem, device: Device, failed: set[str]
+    active: Session, op: Operator, problem: Problem, device: Device, failed: set[str]
 ) -> Iterator[tuple[Choice, Launch]]:
     """Each choice that builds, best first. Those that do not are added to `failed`, by their keys."""
-    errors: list[tuple[Choice, Exception]] = []
-    for choice in _choices(used, op, problem, device):
+    first_failed: Choice | None = None
+    first_error: Exception | None = None
+    for choice in _choices(active, op, problem, device):
         if (key := config_key(choice.config)) in failed:
             continue
         try:
-            launch = build(op, choice.config, problem, device, for_good=True)
+            launch = build(op, choice.config, problem, device, keep_loaded=True)
         except Exception as error:
             failed.add(key)
-            errors.append((choice, error))
+            if first_failed is None:
+                first_failed, first_error = choice, error
             continue
-        if errors:
-            report(op, errors[0][0], f"does not build ({errors[0][1]!r:.200})", choice)
+        if first_failed:
+            report(op, first_failed, f"does not build ({first_error!r:.200})", choice)
         yield choice, launch
-    if errors:
-        raise errors[0][1]
+    if first_error is not None:
+        raise first_error
 
 
 def report(op: Operator, choice: Choice, fault: str, instead: Choice) -> None:
@@ -51,8 +53,9 @@ def is_launch_failure(error: Exception) -> bool:
     return (isinstance(error, RuntimeError) or is_from_compiler) and "out of memory" not in str(error).lower()
 
 
-def _choices(used: Session, op: Operator, problem: Problem, device: Device) -> Iterator[Choice]:
-    yield (first := used.choose(op, op.bucket(problem), device))
+def _choices(active: Session, op: Operator, problem: Problem, device: Device) -> Iterator[Choice]:
+    """The resolved choice, and then the heuristic's order, with a few of each kind ahead of the rest."""
+    yield (first := active.choose(op, op.bucket(problem), device))
     tries: Counter[tuple[str, bool]] = Counter()
 
     def is_held_back(config: Config) -> bool:
@@ -61,6 +64,6 @@ def _choices(used: Session, op: Operator, problem: Problem, device: Device) -> I
         tries[kind] += 1
         return tries[kind] > _TRIES_OF_ONE_KIND
 
-    ranked = heuristic_order(used.snapshot(device.arch, device.name), op, first.bucket, device)
+    ranked = heuristic_order(active.snapshot(device.arch, device.name), op, first.bucket, device)
     for config in sorted(ranked, key=is_held_back)[:_MOST_TRIES]:
         yield Choice(FrozenConfig(config), "heuristic", first.bucket, None, first.revision)

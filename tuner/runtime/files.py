@@ -6,6 +6,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from tuner.spec.errors import InputError
@@ -52,11 +53,10 @@ def export_pieces(path: Path) -> Iterator[bytes]:
 @contextmanager
 def writing_export(path: Path) -> Iterator[Callable[[str], object]]:
     """A function that adds text to the export, which appears once it is whole."""
-    with replacing(path.resolve()) as partial, partial.open("wb") as file:
+    with replacing(path.resolve()) as scratch, scratch.open("wb") as file:
         # With no name or time in its header, the same winners give the same bytes.
-        packs = path.suffix.lower() == ".gz"
-        layer = gzip.GzipFile("", "wb", 6, file, mtime=0) if packs else nullcontext(file)
-        with layer as out:
+        compressing = partial(gzip.GzipFile, filename="", mode="wb", compresslevel=6, mtime=0)
+        with compressing(fileobj=file) if path.suffix.lower() == ".gz" else nullcontext(file) as out:
             yield lambda text: out.write(text.encode())
 
 
@@ -66,18 +66,18 @@ def replacing(path: Path) -> Iterator[Path]:
 
     A file that is replaced hands on its permissions, and its owner and group where this user may set them.
     """
-    partial = path.with_name(f".{os.urandom(8).hex()}.part")
+    scratch = path.with_name(f".{os.urandom(8).hex()}.part")
     try:
         if replaces := path.is_file():
-            partial.touch(0o600)
-        yield partial
-        with partial.open("rb") as written:
+            scratch.touch(0o600)
+        yield scratch
+        with scratch.open("rb") as written:
             os.fsync(written.fileno())
         if replaces:
-            _copy_access(path, partial)
-        os.replace(partial, path)
+            _copy_access(path, scratch)
+        os.replace(scratch, path)
     finally:
-        partial.unlink(missing_ok=True)
+        scratch.unlink(missing_ok=True)
 
 
 def _copy_access(old: Path, new: Path) -> None:

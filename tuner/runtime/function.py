@@ -19,7 +19,7 @@ from torch.autograd import forward_ad
 from tuner.runtime.checks import check
 from tuner.runtime.dispatch import Dispatcher
 from tuner.runtime.gradients import Gradient, Recorder
-from tuner.runtime.hot_path import Known, Plan, specialise
+from tuner.runtime.hot_path import Plan, PlanCache, specialise
 from tuner.runtime.lists import members
 from tuner.runtime.overlap import guarded, shortcut
 from tuner.runtime.tensors import allocator, is_plain, unreachable
@@ -55,7 +55,9 @@ def dispatched(
 
 
 class Function:
-    """`run` takes the signature's arguments and `config`, and returns None, its one result or all of them.
+    """An operator's callable, as `run`.
+
+    `run` takes the signature's arguments and `config`, and returns None, its one result or all of them.
     `body` is the same for a caller that is never traced, and takes the config as JSON.
 
     `prepare(call, facts)` gives the launch for a checked call, and for all others with its key. That launch
@@ -73,7 +75,7 @@ class Function:
         composed: bool = False,
     ) -> None:
         self.signature, self._prepare, self._screen, self._composed = signature, prepare, screen, composed
-        self._known = Known()
+        self._known = PlanCache()
         self.run, self.body = specialise(signature, self._known, self._plan, self._trace)
         self._tensors = tuple(array.name for array in signature.arrays if array.role is not Role.RETURNED)
         self._lists = tuple(array.name for array in signature.arrays if array.listed)
@@ -98,6 +100,7 @@ class Function:
         return attrgetter(*self._inputs)(self.signature.call(**given))
 
     def _plan(self, key: Hashable, call: Any) -> Plan:
+        """Check a call whose key is new, and say what serves it: autograd, the torch op or a launch."""
         given = self._given(call)
         if not all(isinstance(value, Tensor) for _, value in given):
             self.check(call)
@@ -156,6 +159,7 @@ class Function:
         return self._recorder
 
     def _trace(self, call: Any) -> Any:
+        """The call as its torch op, which is what `torch.compile` records."""
         if self._needs_gradient(call):
             return self._recorder_for(call).trace(call)
         results = self.op(*[getattr(call, name) for name in self._inputs])
@@ -168,10 +172,8 @@ class Function:
 
     def _through_op(self, name: str, call: Any) -> Any:
         """PyTorch's dispatcher lets a subclass unwrap itself, and works out a lazily negated view."""
-        tensor, cause = (
-            next((one for one in members(getattr(call, name)) if not is_plain(one)), call[0]),
-            None,
-        )
+        tensor = next((one for one in members(getattr(call, name)) if not is_plain(one)), call[0])
+        cause = None
         # PyTorch fails to write back to a negated view, but only after the op has changed the others.
         changed = [getattr(call, one.name) for one in self.signature.arrays if one.role is Role.BOTH]
         if not (getattr(_thread, "unwrapping", False) or any(map(Tensor.is_neg, changed))):

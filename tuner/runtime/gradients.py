@@ -77,13 +77,12 @@ class _Node:
         self.needs = [place for place in tensors if _at(call, place).requires_grad]
         self._needed = {place if isinstance(place, str) else place[0] for place in self.needs}
         self._name, self._results = signature.name, [one.name for one in signature.arrays if one.is_result]
-        self._saved, self._others = (
-            tensors + self._results[1:],
-            [*set(signature.inputs) - {*tensors, *listed}],
-        )
+        self._saved = tensors + self._results[1:]
+        self._others = [*set(signature.inputs) - {*tensors, *listed}]
         self._pick_tensors, self._pick_others = _picker(tensors), _picker(self._others)
         self._pick_inputs, self._run, self._plans = _picker(signature.inputs), recorder.run, dict[Any, Any]()
         self._saving = self._gradient.saving and signature.inputs.index(self._gradient.saving)
+        """The position of that option among the inputs. It is never 0, as a tensor comes first."""
 
     def forward(self, call: Any) -> Any:
         values = list(self._pick_inputs(call))

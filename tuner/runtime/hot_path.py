@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     """From `overlap.shortcut`."""
 
 
-class Known:
+class PlanCache:
     """A function's plans, by key.
 
     Reading the tensors for a key costs more than all the rest of the Python. So a call that recurs is found
@@ -111,13 +111,13 @@ _GUARD = """
 
 def specialise(
     signature: Signature,
-    known: Known,
+    cache: PlanCache,
     plan: Callable[[Any, Any], Plan],
     trace: Callable[[Any], Any],
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """A function of the signature's inputs and of any `out`, and the same as the body of a torch op.
 
-    It looks its key up in `known`, and on a miss calls `plan(key, call)`. Calls with equal keys are equally
+    It looks its key up in `cache`, and on a miss calls `plan(key, call)`. Calls with equal keys are equally
     valid and in one bucket. The key is None where none can be made. While `torch.compile` traces, the
     function only calls `trace(call)`. The op's body never does, and takes its config as JSON.
 
@@ -149,15 +149,16 @@ def specialise(
     exec(compile(source, f"<tuner.{signature.name}>", "exec"), globals(), scope)
     make = partial(
         scope["make"],
-        known.plans.get,
-        known.recurring.get,
-        known.note_recurrence,
-        plan,
-        trace,
-        signature.call,
-        record,
+        _find=cache.plans.get,
+        _recall=cache.recurring.get,
+        _remember=cache.note_recurrence,
+        _plan=plan,
+        _trace=trace,
+        _Call=signature.call,
+        _Record=record,
     )
-    return make(_config_text, torch.compiler.is_compiling), make(str, bool)
+    function = make(_text=_config_text, _compiling=torch.compiler.is_compiling)
+    return function, make(_text=str, _compiling=bool)  # `bool()` is the quickest call that gives False.
 
 
 @torch.compiler.assume_constant_result
@@ -186,6 +187,7 @@ def _find_of(signature: Signature, given: list[Array]) -> str:
 
 
 def _size_of(signature: Signature) -> str:
+    """An expression for the size of the batch."""
     first = next(array for array in signature.arrays if array.shape[0] == signature.batch)
     rows = (
         first.name
@@ -212,6 +214,7 @@ def _guard_of(signature: Signature) -> str:
 
 
 def _whole_key_of(signature: Signature, array: Array) -> str:
+    """The items of the key for an optional or listed tensor, which the test of a recurring call omits."""
     if array.listed:
         each = _whole_key_of(signature, replace(array, name="_one", listed=False))
         return f"type({array.name}), tuple([({each}) for _one in {array.name}])"
@@ -228,6 +231,7 @@ def _address_of(array: Array) -> str:
 
 
 def _key_of(signature: Signature, array: Array) -> str:
+    """The items of the key for one tensor, but for its address and the size of the batch."""
     name, picked = array.name, picked_array(signature) or array
     parts = []
     if array.through or array.shape[:1] == (signature.batch,):

@@ -50,8 +50,11 @@ class CacheInfo(NamedTuple):
 
 
 class LoadedKernels:
-    """The kernels used last. Dropping one unloads its code from the GPU, which would break a CUDA graph that
-    has captured it, so those that reach a caller's hands are kept for good, outside the bound."""
+    """The kernels that were used last, up to `capacity` of them.
+
+    Dropping one unloads its code from the GPU, which would break a CUDA graph that has captured it. So those
+    that dispatch hands out are asked for with `keep_loaded`, and then stay, outside the bound.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._hits, self._misses = capacity, 0, 0
@@ -59,20 +62,20 @@ class LoadedKernels:
         self._kept: dict[str, Any] = {}
         self.lock = threading.Lock()
 
-    def get(self, name: str, for_good: bool) -> Any:
+    def get(self, name: str, keep_loaded: bool) -> Any:
         with self.lock:
             function = self._kept.get(name, self._recent.get(name))
             if function is None:
                 self._misses += 1
                 return None
             self._hits += 1
-        return self.put(name, function, for_good)
+        return self.put(name, function, keep_loaded)
 
-    def put(self, name: str, function: Any, for_good: bool) -> Any:
+    def put(self, name: str, function: Any, keep_loaded: bool) -> Any:
         """Returns the function to use, which is another thread's if that came first."""
         with self.lock:
             function = self._recent.pop(name, function)
-            if for_good or name in self._kept:
+            if keep_loaded or name in self._kept:
                 return self._kept.setdefault(name, function)
             self._recent[name] = function
             if len(self._recent) > self._capacity:
@@ -92,13 +95,16 @@ def cache_info() -> CacheInfo:
     return _loaded.info()
 
 
-def build(op: Operator, config: Config, problem: Problem, device: Device, for_good: bool = False) -> Launch:
+def build(
+    op: Operator, config: Config, problem: Problem, device: Device, keep_loaded: bool = False
+) -> Launch:
     """The config as a callable, compiling its kernel if the cache lacks it."""
     kernel = op.kernel(config, problem, device)
-    return op.bind(config, problem, device, kernel and load_kernel(op, kernel, device.arch, for_good))
+    return op.bind(config, problem, device, kernel and load_kernel(op, kernel, device.arch, keep_loaded))
 
 
 def object_path(op: Operator, kernel: CuteKernel, arch: str) -> Path:
+    """Its name is a digest of the kernel's code and parameters, and of all that decides where it can run."""
     codes, (module, _, function) = _codes(op, kernel), kernel.builder.partition(":")
     # A file's name stands for its module's, which differs when it runs as a script.
     origin = os.path.basename(_file_of(module, codes))
@@ -130,9 +136,10 @@ def compile_kernel(op: Operator, kernel: CuteKernel, arch: str) -> Path:
     return path
 
 
-def load_kernel(op: Operator, kernel: CuteKernel, arch: str, for_good: bool = False) -> Any:
+def load_kernel(op: Operator, kernel: CuteKernel, arch: str, keep_loaded: bool = False) -> Any:
+    """From memory, from disk, or newly compiled: in a temporary folder, if the cache cannot take it."""
     path = object_path(op, kernel, arch)
-    if (function := _loaded.get(path.stem, for_good)) is not None:
+    if (function := _loaded.get(path.stem, keep_loaded)) is not None:
         return function
     try:
         content = _whole_content(path) or (path := compile_kernel(op, kernel, arch)).read_bytes()
@@ -142,7 +149,7 @@ def load_kernel(op: Operator, kernel: CuteKernel, arch: str, for_good: bool = Fa
             _compile(kernel, arch, private := Path(folder, path.name), path.stem)
             function = _load(private, private.read_bytes())
         warn_once("cache", f"cannot keep kernels in the cache folder {cache_dir()}: {error}")
-    return _loaded.put(path.stem, function, for_good)
+    return _loaded.put(path.stem, function, keep_loaded)
 
 
 def is_whole(path: Path) -> bool:
@@ -187,6 +194,7 @@ def _as_loaded(codes: list[Code]) -> Iterator[None]:
     edited = [module for code in codes for module in code.edited() if module.name in sys.modules]
     for module in edited:
         lines = decode_source(module.text).splitlines(keepends=True)
+        # With None for its time, `linecache` never checks this entry against the file.
         linecache.cache[module.path] = len(module.text), None, lines, module.path
     try:
         yield
@@ -214,7 +222,7 @@ def _compile(kernel: CuteKernel, arch: str, path: Path, name: str) -> None:
 
 @contextmanager
 def _targeting(arch: str) -> Iterator[None]:
-    """Else the compiler asks the CUDA driver for a default, which is not safe on either side of a fork."""
+    """Without a target the compiler asks the CUDA driver, which is not safe on either side of a fork."""
     from cutlass.cutlass_dsl import CuTeDSL
 
     environment = CuTeDSL._get_dsl().envar
@@ -233,8 +241,11 @@ def _load(path: Path, content: bytes) -> Any:
 
 
 def _with_context(function: Any) -> Any:
-    """Encoding a TMA descriptor aborts the process unless the thread has a CUDA context, which a new thread,
-    such as autograd's, lacks until its first launch."""
+    """The function, which first gives the calling thread a CUDA context.
+
+    Encoding a TMA descriptor aborts the process without one, and a new thread, such as autograd's, has none
+    until its first launch.
+    """
     from cuda.bindings import driver, runtime
 
     def call(*args: Any, **kwargs: Any) -> Any:

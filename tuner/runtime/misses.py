@@ -38,6 +38,8 @@ _QUIET_REPORT_S = 60.0
 
 @dataclass(slots=True)
 class _Count:
+    """Calls so far, with how many of them the cache folder has (`noted`) and the service has (`sent`)."""
+
     calls: int = 0
     noted: int = 0
     sent: int = 0

@@ -57,7 +57,10 @@ def _has_fixed_spans(signature: Signature) -> bool:
 
 
 def _limits(signature: Signature, call: Any, a: Array, b: Array) -> tuple[int, int, int | None]:
-    """The spans meet if b starts between the first two of these many bytes after a. The third is harmless."""
+    """`low`, `high` and `same`, as distances in bytes from the start of `a` to that of `b`.
+
+    The spans meet at any distance between `low` and `high`. At `same`, that does no harm.
+    """
     x, y = getattr(call, a.name), getattr(call, b.name)
     if x is None:
         return 0, 0, None

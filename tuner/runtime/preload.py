@@ -46,11 +46,11 @@ def reset() -> None:
 
 
 def _load(op: Operator | None, largest: list[Target], device: Device) -> int:
-    used = session.current()
-    snapshot = used.snapshot(device.arch, device.name)
+    active = session.current()
+    snapshot = active.snapshot(device.arch, device.name)
     targets = covered(largest or stored_targets(snapshot, op))
     for owner, problem in targets:
-        next(launches(used, owner, problem, device, set()))
+        next(launches(active, owner, problem, device, set()))
     return len(targets)
 
 

@@ -11,7 +11,7 @@ from tuner.spec.choice import Choice, FrozenConfig, Source
 from tuner.spec.config import Config, config_key
 from tuner.spec.device import Device
 from tuner.spec.entry import Entry, Family, TrialEntry
-from tuner.spec.errors import InputError, UnknownOperatorError, WrongResultError
+from tuner.spec.errors import AllConfigsWrongError, InputError, UnknownOperatorError
 from tuner.spec.gpus import named
 from tuner.spec.keys import Ranges, canonical, distance, exact_text, ranges_text, read_exact, read_ranges
 from tuner.spec.operator import Operator
@@ -77,7 +77,7 @@ def heuristic_order(snapshot: Snapshot, op: Operator, bucket: Bucket, device: De
     if left := [config for config in ranked if config_key(config) not in wrong]:
         return sorted(left, key=lambda config: config_key(config) in failed)
     example = next(one for one in held if one.is_wrong)
-    raise WrongResultError(
+    raise AllConfigsWrongError(
         f"every config of {op.name} for {bucket.key} has given a wrong result, such as {example.config} at "
         f"{example.problem}. `tuner show --trials` has the errors: fix the kernel, or sweep this shape"
     )
@@ -90,13 +90,16 @@ def _family(op: Operator, bucket: Bucket, device: Device) -> Family:
 def _of_one_size(snapshot: Snapshot, op: Operator, bucket: Bucket, family: Family) -> Iterator[Entry]:
     """The winners stored for one size of a field that the operator has since given ranges, as the range's."""
     exact_fields = {field.name for field in op.fields if not field.bucketed}
-    for name, low, high in (one for one in bucket.ranges if one[0] in exact_fields):
+    *our_head, our_exact = family
+    for name, low, high in bucket.ranges:
+        if name not in exact_fields:
+            continue
         for (*head, text), entries in snapshot.families.items():
-            exact = dict(read_exact(text)) if tuple(head) == family[:3] else {}
+            exact = dict(read_exact(text)) if head == our_head else {}
             if exact.pop(name, 0) in range(low, high + 1) and exact == dict(bucket.exact):
                 for entry in entries:
                     ranges = canonical(json.loads(entry.ranges) | {name: [low, high]})
-                    yield entry._replace(exact=family[3], ranges=ranges)
+                    yield entry._replace(exact=our_exact, ranges=ranges)
 
 
 def _is_of_this_code(op: Operator, result: Entry | TrialEntry) -> bool:
@@ -151,8 +154,8 @@ def resolve_stored(snapshot: Snapshot, name: str, shape: Mapping[str, object], d
         for ranges in dict.fromkeys(read_ranges(entry.ranges) for entry in sound):
             if all(low <= sizes.get(field, 0) <= high for field, low, high in ranges):
                 (entry, *_), _ = _nearest_first(sound, [], ranges, device)[0]
-                verdict = Verdict(entry, False, json.loads(entry.config))
-                return _choice(snapshot, verdict, entry.key.bucket, device, False)
+                verdict = Verdict(entry, shipped=False, config=json.loads(entry.config))
+                return _choice(snapshot, verdict, entry.key.bucket, device, stale=False)
     raise UnknownOperatorError(f"{name} is not built in, and has no winner for this shape on {device.arch}")
 
 
@@ -161,10 +164,8 @@ def _fit(entry: Entry, shape: Mapping[str, object]) -> dict[str, int] | None:
     exact, sized = dict(read_exact(entry.exact)), [name for name, _, _ in read_ranges(entry.ranges)]
     try:
         for name in shape.keys() - sized:
-            if (
-                Field(name, type(exact[name]), minimum=-(2**63), maximum=2**63).read(shape[name])
-                != exact[name]
-            ):
+            field = Field(name, type(exact[name]), minimum=-(2**63), maximum=2**63)
+            if field.read(shape[name]) != exact[name]:
                 return None
     except (KeyError, InputError):
         return None
@@ -174,7 +175,10 @@ def _fit(entry: Entry, shape: Mapping[str, object]) -> dict[str, int] | None:
 def _nearest_first(
     own: list[Entry], packaged: list[Entry], ranges: Ranges, device: Device
 ) -> list[tuple[list[Entry], bool]]:
-    """The winners of each near key, the newest first, with whether they are of the packaged."""
+    """The winners of each near key, the newest first, with whether they are shipped ones.
+
+    Keys are ranked by their sizes first, and then by how like the device their GPU is.
+    """
     near: dict[tuple[object, ...], tuple[list[Entry], bool]] = {}
     for is_shipped, family in ((False, own), (True, packaged)):
         for entry in sorted(serving(family, device.name), key=lambda entry: -entry.measured_at):

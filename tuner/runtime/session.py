@@ -32,10 +32,10 @@ class Session:
         self.snapshots: dict[tuple[str, str | None], Snapshot] = {}
         self.failure: TunerError | None = None
         """Why the source could not be read. It is not waited for a second time."""
-        self.forget()
+        self.reset_choices()
 
-    def forget(self) -> None:
-        """Start over but for the snapshots, as a forked child must."""
+    def reset_choices(self) -> None:
+        """Keep only the snapshots, as a forked child must."""
         self._lock = threading.Lock()
         self.choose = lru_cache(_REMEMBERED)(self._choose)
         self.lookup = lru_cache(_REMEMBERED, typed=True)(self._lookup)
@@ -103,7 +103,7 @@ class Session:
         return self.choose(operator, operator.bucket(operator.problem(shape)), find_device(arch, gpu))
 
 
-class _Timer:
+class _RefreshTimer:
     """Refreshes in the background. A forked child starts its own thread at its first choice."""
 
     def __init__(self) -> None:
@@ -132,7 +132,7 @@ class _Timer:
 
 
 _current = Session()
-_timer = _Timer()
+_timer = _RefreshTimer()
 _refreshing = threading.Lock()
 on_change: list[Callable[[], None]] = []
 """Called after the session is replaced by one with other winners."""
@@ -203,7 +203,7 @@ def _refresh(patient: bool) -> int:
 def _after_fork() -> None:
     global _refreshing
     _refreshing, _timer.stop = threading.Lock(), None
-    _current.forget()
+    _current.reset_choices()
 
 
 os.register_at_fork(after_in_child=_after_fork)

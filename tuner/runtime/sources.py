@@ -120,6 +120,7 @@ class Source:
     def _read_database(
         self, arch: str, gpu: str | None, revision: int | None, have: Snapshot | None
     ) -> Snapshot:
+        """Plain SQL serves where it can, which spares a dispatching process the import of SQLAlchemy."""
         is_path = ":/" not in self.database and not settings.is_connection_string(self.database)
         if is_path and not revision and not Path(self.database).expanduser().exists():
             return _tagged("absent", have, Snapshot)  # Nothing is tuned yet.
@@ -127,7 +128,8 @@ class Source:
 
         known = getattr(have, "tag", None)
         if gpu and (found := read_directly(self.database, arch, gpu, revision, known, self.meanwhile)):
-            return _tagged(found[0], have, lambda: Snapshot(found[0][0], *found[1:]))
+            mark, entries, failures = found
+            return _tagged(mark, have, partial(Snapshot, mark[0], entries, failures))
         from tuner.db.connection import Database
         from tuner.db.entries import failure_entries, mark_of, serving_entries
 
@@ -150,6 +152,7 @@ class Source:
 
 
 def _tagged(tag: object, have: Snapshot | None, read: Callable[[], Snapshot]) -> Snapshot:
+    """`have` if it carries this tag, as the source has then not changed, and else what `read` gives."""
     if have is not None and have.tag == tag:
         return have
     snapshot = read()

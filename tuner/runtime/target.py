@@ -23,9 +23,8 @@ def instruction_set() -> str:
     if machine in _BASELINES:
         return " ".join(_BASELINES[machine])
     with suppress(OSError):
-        if found := re.search(
-            r"^(?:flags|Features)\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE
-        ):
+        description = Path("/proc/cpuinfo").read_text()
+        if found := re.search(r"^(?:flags|Features)\s*:(.*)$", description, re.MULTILINE):
             return machine + found[1]
     return f"{machine} {platform.node()}"
 
@@ -34,13 +33,14 @@ def keep_to_baseline(module: Any) -> None:
     """Mark the host functions of an MLIR module. Left alone, the compiler uses all that this CPU has."""
     from cutlass._mlir import ir
 
-    if not (baseline := _BASELINES.get(platform.machine())):
+    if platform.machine() not in _BASELINES:
         return
+    cpu, features = _BASELINES[platform.machine()]
     with module.context:
         for function in (one for one in module.body.operations if one.operation.name == "llvm.func"):
             attributes = function.operation.attributes
-            attributes["target_cpu"] = ir.StringAttr.get(baseline[0])
-            attributes["target_features"] = ir.Attribute.parse(f'#llvm.target_features<["{baseline[1]}"]>')
+            attributes["target_cpu"] = ir.StringAttr.get(cpu)
+            attributes["target_features"] = ir.Attribute.parse(f'#llvm.target_features<["{features}"]>')
 
 
 @cache

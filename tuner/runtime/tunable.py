@@ -29,7 +29,7 @@ class Tunable(Operator):
             return torch.compiler.disable(self.__call__)(*args, config=config)
         forced = None if config is None else config_key(config)
         try:
-            signature = _look(args, torch.Tensor), forced
+            signature = _signature(args, torch.Tensor), forced
             launch = self._dispatcher.launches.get(signature)
         except RuntimeError:  # A tensor has no strides or no address. `_plain` says so.
             launch = None
@@ -64,7 +64,8 @@ class Tunable(Operator):
         return {name: value for name, value in vars(self).items() if name != "_dispatcher"}
 
 
-def _look(values: Iterable[Any], tensor: Any) -> tuple[Any, ...]:
+def _signature(values: Iterable[Any], tensor: Any) -> tuple[Any, ...]:
+    """All that `shape` may look at. `tensor` is `torch.Tensor`, which this module must not import."""
     return tuple(
         [
             (
@@ -74,7 +75,7 @@ def _look(values: Iterable[Any], tensor: Any) -> tuple[Any, ...]:
             if isinstance(value, tensor)
             else (type(value), value)
             if (items := items_of(value)) is None
-            else _look(items, tensor)
+            else _signature(items, tensor)
             for value in values
         ]
     )  # fmt: skip

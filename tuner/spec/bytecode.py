@@ -41,7 +41,9 @@ def was_edited_since_import(path: str, text: bytes, namespace: Mapping[str, Any]
 
 @cache
 def _process_start() -> float:
+    """In seconds since the epoch. Where the system does not tell, no file counts as changed since then."""
     with suppress(OSError):
+        # After the command's name, the 20th field is the start time, in clock ticks since boot.
         ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
         return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
     return math.inf

@@ -89,6 +89,7 @@ def source_modules(name: str) -> list[Module]:
 
 @lru_cache(maxsize=1024)
 def _of_class(kind: type, sources: tuple[str, ...], given: frozenset[str], _edits: int) -> Code:
+    """`_edits` is only there to make the cache miss after a reload."""
     with importing:
         bases = [base for base in kind.__mro__[1:] if not _is_foundation(base.__module__)]
         declaring, names = [loaded.declaring(one) for one in (kind, *bases)], []
@@ -106,6 +107,7 @@ def _of_module(module: Module | None, _edits: int) -> Code:
 
 
 def _is_foundation(name: str) -> bool:
+    """Whether a module is of the tuner, Python or a library, and so is no part of any identity."""
     top = name.partition(".")[0]
     return loaded.is_framework(name) or top in sys.stdlib_module_names or top in loaded.LIBRARIES
 
@@ -142,7 +144,7 @@ def _code(declaring: list[Module], further: list[Module]) -> Code:
 
 @cache
 def _own_digest() -> str:
-    """What was cached under other rules does not hold."""
+    """Of the code that works out identities, so that a release with other rules reads no cached one."""
     modules = filter(None, map(loaded.find, (__name__, digest.__module__, loaded.__name__)))
     return digest(b"".join(module.text for module in modules))
 
@@ -166,6 +168,7 @@ class _Finder:
         return module
 
     def state(self, name: str) -> str | None:
+        """A cached identity holds while this is the same for every name that was asked about."""
         return digest(module.text) if (module := self(name)) else None
 
     def _find(self, name: str) -> Module | None:
@@ -224,6 +227,7 @@ class _Walk:
         return reached
 
     def _kept(self, roots: list[Module], space: set[Placed]) -> set[Placed]:
+        """The statements that count: all of each module that is reached, but for what only `space` uses."""
         kept: set[Placed] = set()
         attributes: set[str] = set()
         waiting: list[Placed] = [(module, None) for module in roots]
@@ -241,7 +245,7 @@ class _Walk:
                     waiting += [
                         (module, one) for one in statements if one.has_effects or (module, one) not in space
                     ]
-            if not waiting:
+            if not waiting:  # A member of a class counts once any statement that counts may look it up.
                 members = [(m, one) for m, one in space - kept if one and one.member]
                 waiting = [
                     (m, one)
@@ -251,6 +255,7 @@ class _Walk:
         return kept
 
     def _used(self, module: Module, statement: Statement) -> Iterator[Placed]:
+        """The statements that this one names, and the modules that it loads."""
         for path in statement.imports:
             yield from self._imported(module, path, set(), whole=False)
         for package in filter(None, statement.packages):

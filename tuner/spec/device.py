@@ -54,4 +54,13 @@ class Device:
         return 1e6 * max(work.bytes / self.bandwidth, work.flops * work.bits / 16 / self.flops)
 
 
-H100 = Device("sm_90a", "H100 80GB HBM3", 132, 232448, 50 << 20, 3.1e12, 795e12, 3350e9)
+H100 = Device(
+    arch="sm_90a",
+    name="H100 80GB HBM3",
+    sm_count=132,
+    smem_bytes=227 << 10,
+    l2_bytes=50 << 20,
+    bandwidth=3.1e12,
+    flops=795e12,
+    peak_bandwidth=3350e9,
+)

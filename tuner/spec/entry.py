@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 
     @property
     def key(self) -> Key:
-        return read_key(*self[:6])
+        return read_key(self.op, self.version, self.arch, self.gpu, self.exact, self.ranges)
 
     @property
     def family(self) -> Family:

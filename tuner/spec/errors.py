@@ -21,7 +21,7 @@ class UnknownRevisionError(InputError):
     """A revision that the database does not have."""
 
 
-class WrongResultError(InputError):
+class AllConfigsWrongError(InputError):
     """A problem for which every config is known to give a wrong result."""
 
 

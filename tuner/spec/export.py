@@ -49,13 +49,13 @@ def document(revision: int, items: Iterable[Item]) -> Iterator[str]:
 def item_writer(fields: tuple[str, ...]) -> Callable[[Sequence[Any]], str]:
     """A function from a row of these fields to its JSON. A `live` that is None is left out."""
     quote = lru_cache(4096)(json.dumps)
-    rest: list[tuple[str, Callable[[Any], str]]] = [
-        (
-            f',"{name}":',
-            str if name in _NESTED or _is_number(name) else json.dumps if name == "error" else quote,
-        )
-        for name in fields[len(KEY_FIELDS) :]
-    ]
+
+    def writer_of(name: str) -> Callable[[Any], str]:
+        if name in _NESTED or _is_number(name):
+            return str
+        return json.dumps if name == "error" else quote  # An error's text is long, and seldom repeats.
+
+    rest = [(f',"{name}":', writer_of(name)) for name in fields[len(KEY_FIELDS) :]]
 
     def write(row: Sequence[Any]) -> str:
         op, version, arch, gpu, exact, ranges, *values = row

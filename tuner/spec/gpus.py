@@ -110,12 +110,13 @@ def named(arch: str | None, gpu: str) -> Device:
             return known
         if match := re.fullmatch(r"([1-9][0-9]{0,2})sm", profile):
             return slice_of(known, name, int(match[1]))
+        # A profile such as 3g.40gb has three sevenths of the SMs, which come in pairs.
         sevenths = int(match[1]) if (match := re.search(r"([1-7])g\.", profile)) else 1
         return slice_of(known, name, known.sm_count // 2 * sevenths // 7 * 2)
     if not arch:
         raise InputError(f"the GPU {gpu!r} is not known: give its architecture too, like sm_90a")
     if arch == "cpu":
-        return Device(arch, name, 1)
+        return Device(arch, name, sm_count=1)
     if sibling := next((device for device in KNOWN.values() if device.arch == arch), None):
         return Device(arch, name, sibling.sm_count, sibling.smem_bytes, sibling.l2_bytes)
-    return Device(arch, name, 64, 48 << 10)
+    return Device(arch, name, sm_count=64, smem_bytes=48 << 10)

@@ -12,6 +12,7 @@ from tuner.spec.records import Key
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 compact = json.JSONEncoder(separators=(",", ":")).encode
 Ranges = tuple[tuple[str, int, int], ...]
+"""The name, lowest size and highest size of each bucketed field."""
 
 
 def exact_text(bucket: Bucket) -> str:
@@ -53,4 +54,5 @@ def distance(one: Ranges, other: Ranges) -> float:
     """How many doublings lie between two buckets' sizes; infinite if they range over different fields."""
     if [name for name, _, _ in one] != [name for name, _, _ in other]:
         return math.inf
-    return sum(abs(math.log2(max(a[2], 1) / max(b[2], 1))) for a, b in zip(one, other, strict=True))
+    pairs = zip(one, other, strict=True)
+    return sum(abs(math.log2(max(ours, 1) / max(theirs, 1))) for (_, _, ours), (_, _, theirs) in pairs)

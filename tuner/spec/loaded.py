@@ -41,7 +41,9 @@ _texts: dict[str, bytes] = {}
 _specs: dict[str, object] = {}
 """For each file, the spec of the import that its text belongs to."""
 _seen: set[str] = set()
+"""The modules that were there at the last declaration, which the next need not look at."""
 _own_packages: set[str] = set()
+"""The top-level packages that declare an operator. They are watched even if they are installed."""
 _declaring: dict[type, Module] = {}
 
 
@@ -64,6 +66,7 @@ def note_declaration(kind: type) -> None:
 
 
 def declaring(kind: type) -> Module:
+    """The class's module, with the text that it had when the class was declared."""
     return _declaring.get(kind) or find(kind.__module__) or _without_file(kind.__module__)
 
 
@@ -169,6 +172,7 @@ def _spec_in(folders: Sequence[str], name: str) -> ModuleSpec | None:
 
 
 def _loaded(name: str) -> Module | None:
+    """The module, if it is imported. Its file is read now, unless that was done for this very import."""
     attributes = getattr(sys.modules.get(name), "__dict__", {})
     spec, path = attributes.get("__spec__"), attributes.get("__file__") or ""
     folders = tuple(attributes.get("__path__") or ())

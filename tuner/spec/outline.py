@@ -6,7 +6,6 @@ Digests ignore comments, docstrings and layout, and are the same under every ver
 import ast
 import hashlib
 import re
-import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -20,6 +19,7 @@ ANY = "*"
 """Among a statement's attributes, it stands for one of `self` whose name is only known at run time."""
 _TUPLE_OR_ENUM = ("Enum", "Flag", "NamedTuple", "namedtuple", "tuple")
 _UNKNOWN = "\0"
+"""In a string, it marks a part that is only known at run time."""
 _IGNORED_FIELDS = ("ctx", "kind", "type_comment")
 
 Path = tuple[str, ...]
@@ -34,14 +34,18 @@ class Statement:
     names: set[str] = field(default_factory=set)
     """What it binds in the module."""
     member: str = ""
+    """Its name in its class, if it is a member that counts only where some other code names it."""
     uses: set[Path] = field(default_factory=set)
+    """The dotted names that appear in it."""
     attributes: set[str] = field(default_factory=set)
+    """The names that it may look up on some object, which is how it reaches a `member`."""
     aliases: dict[str, set[Path]] = field(default_factory=dict)
     """The names that its imports bind, at any depth, with what each stands for."""
     imports: set[Path] = field(default_factory=set)
     packages: set[Path] = field(default_factory=set)
     """Those of which it names a module that is only known at run time."""
     is_space: bool = False
+    """Whether it lists or ranks configs: one of `SPACE_METHODS`, or the configs of an `@autotune`."""
     has_effects: bool = False
     """Whether it may do more than bind its names, and so counts whenever its module does."""
     escapes: bool = False
@@ -49,17 +53,21 @@ class Statement:
 
 
 class Outline:
+    """A module's statements. Text that does not parse is one statement, with the digest of its bytes."""
+
     def __init__(self, text: bytes) -> None:
         self.statements: list[Statement] = []
         self.hooks: list[Statement] = []
         """What a list of configs may hand to a launch, and so counts: a `pre_hook`, or a builder's name."""
         self._strings: dict[str, str] = {"__package__": "."}
+        """The module's text constants so far, from which the name of a builder may be put together."""
         try:
             for node in ast.parse(text).body:
                 self._add(node)
         except (SyntaxError, ValueError, RecursionError):
             self.statements = [Statement(digest(text))]
         self.binders: dict[str, list[Statement]] = {}
+        """For each of the module's names, the statements that bind or change it."""
         for statement in self.statements:
             for name in statement.names:
                 self.binders.setdefault(name, []).append(statement)
@@ -81,6 +89,7 @@ class Outline:
                 self._strings.update(dict.fromkeys(_bound(node), self._template(node.value)))
 
     def _add_members(self, node: ast.ClassDef) -> None:
+        """Add a class member by member, so that those which only its space uses can be left out."""
         self.statements.append(self._statement(ast.ClassDef(**{**vars(node), "body": []})))
         own = {name for member in node.body for name in _bound(member)} - SPACE_METHODS
         for member in (one for one in node.body if not _is_blank(one)):
@@ -127,6 +136,7 @@ class Outline:
             parts.append(")")
 
     def _fields(self, node: ast.AST, statement: Statement) -> Iterator[tuple[str, object]]:
+        """The node's fields as they count in a digest. What the node itself uses is noted in `statement`."""
         if isinstance(node, ast.Constant | ast.JoinedStr):
             self._note_text(self._template(node), statement)
             if isinstance(node, ast.JoinedStr):
@@ -192,12 +202,6 @@ outline = lru_cache(maxsize=512)(Outline)
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
-
-
-def digest_of_source(source: str) -> str:
-    """Of a piece of code by itself, such as one function, without any list of configs that it has."""
-    statements = outline(textwrap.dedent(source).encode()).statements
-    return digest(" ".join(one.digest for one in statements if not one.is_space).encode())
 
 
 def _is_blank(node: ast.AST) -> bool:

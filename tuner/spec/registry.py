@@ -73,7 +73,7 @@ def get(name: str) -> Operator:
 
 
 def find(name: str) -> Operator | None:
-    """The same, or None."""
+    """As `get`, but None for an unknown name."""
     return get(name) if name in _loaded or name in _BUILT_IN else None
 
 

@@ -88,6 +88,7 @@ class Signature:
     in_place: bool = False
     """Whether a written tensor may lie exactly on a read one. Any other overlap costs a copy."""
     shown_as: str | None = None
+    """The function's name in errors, if callers know it by another."""
 
     @cached_property
     def by_name(self) -> dict[str, Array]:

@@ -13,7 +13,7 @@ from triton.runtime import driver
 
 from tuner.integrations.triton.call import TritonCall
 from tuner.integrations.triton.decorators import by_key, config_of, does_not_fit, named, tuning_key
-from tuner.integrations.triton.identity import Identity, jit_of
+from tuner.integrations.triton.identity import Identity, is_interpreted, jit_of
 from tuner.integrations.triton.launcher import launcher, run_with
 from tuner.live.arguments import is_real
 from tuner.live.call import LiveChoice
@@ -30,12 +30,13 @@ class Takeover:
     def __init__(self, autotuner: Any, stock_run: Callable[..., Any]) -> None:
         self.autotuner, self._stock_run = autotuner, stock_run
         self._lock = threading.RLock()
-        self._interpreted = not hasattr(jit_of(autotuner), "device_caches")
+        self._interpreted = is_interpreted(jit_of(autotuner))
         self._forms: dict[tuple[Any, ...], tuple[Callable[[tuple[Any, ...]], Any], dict[Any, Any]]] = {}
         """For each way to pass the arguments: what picks out the tuning key's, and the warm launches."""
         self._by_model: dict[tuple[Any, ...], tuple[Any, dict[str, Any]]] = {}
         """For each tuning key: what was put into the cache for it, and the config of each model of GPU."""
         self._verdicts: dict[tuple[Any, ...], dict[str, bool]] = {}
+        """For each tuning key that `is_winner` was asked about: its answer for each config."""
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         autotuner = self.autotuner
@@ -78,10 +79,11 @@ class Takeover:
         tunes, count, *keywords = form
         names = self._names(count, keywords)
         positions = [position for position, name in enumerate(names) if tunes and name in self.autotuner.keys]
+        # Without key arguments any constant will do, and `len` is the quickest function that gives one.
         return self._forms.setdefault(form, (itemgetter(*positions) if positions else len, {}))
 
     def _names(self, count: int, keywords: Iterable[str]) -> list[str]:
-        """Of so many positional arguments, and then of the keywords."""
+        """The names of `count` positional arguments, and then the keywords."""
         return [*[*self.autotuner.arg_names, *[""] * count][:count], *keywords]
 
     def _where(self) -> torch.device | None:
@@ -93,6 +95,7 @@ class Takeover:
     def _first_run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], warm: dict[Any, Any], signature: Any
     ) -> Any:
+        """Launch a signature that `warm` lacks. It is added there once its key has a config."""
         autotuner = self.autotuner
         if (where := self._where()) is None:
             return self._stock_run(autotuner, *args, **kwargs)
@@ -142,6 +145,7 @@ class Takeover:
                 return result
 
     def _pruned(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The `triton.Config`s that the autotuner's own pruning leaves, by key."""
         autotuner = self.autotuner
         autotuner.nargs = named(autotuner, args, {})
         originals = by_key(autotuner.prune_configs(dict(kwargs)))

@@ -7,7 +7,7 @@ import torch
 
 from tuner.integrations.triton import compiling
 from tuner.integrations.triton.decorators import config_of, named
-from tuner.integrations.triton.identity import Identity, is_jit, jit_of
+from tuner.integrations.triton.identity import Identity, is_interpreted, is_jit, jit_of
 from tuner.live.call import Call, LiveOperator
 from tuner.live.naming import function_name, storable
 from tuner.live.signals import ignoring_errors
@@ -74,14 +74,16 @@ class TritonCall(Call):
                 autotuner.post_hook(arguments, exception=failure)
 
     def binary(self, config: Config) -> Binary | None:
-        jit = jit_of(self._autotuner)
+        if is_interpreted(jit_of(self._autotuner)):
+            return None
         with ignoring_errors():  # Its trial meets the same error, and stores it.
-            if hasattr(jit, "device_caches"):  # The interpreter compiles nothing.
-                # The config's hook comes first, as it may set the block shape of a tensor descriptor.
-                kwargs = {**self._kwargs, **self._hooked(config)[0], "warmup": True}
-                wanted = compiling.probe(lambda: self._autotuner.fn.run(*self._args, **kwargs))
-                is_first, self._specializations[config_key(config)] = not self._specializations, wanted
-                return wanted.binary(with_launcher=is_first) if wanted else None
+            # The config's hook comes first, as it may set the block shape of a tensor descriptor.
+            settings, _ = self._hooked(config)
+            kwargs = {**self._kwargs, **settings, "warmup": True}
+            wanted = compiling.probe(lambda: self._autotuner.fn.run(*self._args, **kwargs))
+            is_first = not self._specializations
+            self._specializations[config_key(config)] = wanted
+            return wanted.binary(with_launcher=is_first) if wanted else None
         return None
 
     def launches(self, winner: Config) -> list[Any]:

@@ -29,6 +29,9 @@ from tuner.measure.compiler import Binary
 from tuner.spec.entry import Entry
 
 _WINNERS_AHEAD = 32
+"""A stored winner starts the compiles of this many that followed it in its run."""
+_MOST_LAUNCHES = 32
+"""A winner is stored with about this many of the kernels that came before it."""
 _COMPILE_PARAMETERS = ["key", "signature", "device", "constexprs", "options", "attrs"]
 _DTYPES = {str(value): value for value in vars(tl).values() if isinstance(value, tl.dtype)}
 
@@ -36,7 +39,9 @@ _thread = threading.local()
 _launched: list["Specialization"] = []
 """What the program has compiled or loaded since the last winner was stored."""
 _recorded: set[str] = set()
+"""The digests of the specialisations that have been stored with a winner."""
 _looked_ahead: set[str] = set()
+"""The stored launches, as JSON, that `compile_ahead` has dealt with."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class Specialization:
     @cached_property
     def digest(self) -> str:
         """The name of its folder in Triton's cache."""
-        _, _, _, backend, _ = self.jit.device_caches[self.device]
+        backend = self._backend
         key = get_cache_key(
             self._source(), backend, backend.parse_options(self.options), get_cache_invalidating_env_vars()
         )
@@ -78,7 +83,7 @@ class Specialization:
         """None if it has a constant that JSON cannot hold."""
         try:
             constants = [[path, _encoded(value)] for path, value in self.constants.items()]
-            defaults = vars(self.jit.device_caches[self.device][3].parse_options({}))
+            defaults = vars(self._backend.parse_options({}))
             options = {name: one for name, one in _numbers(self.options).items() if one != defaults.get(name)}
             data = {
                 "kernel": function_name(self.jit.fn),
@@ -101,6 +106,11 @@ class Specialization:
             dict(sorted((tuple(path), value) for value, paths in data["attributes"] for path in paths)),
             _numbers(data["options"]),
         )
+
+    @property
+    def _backend(self) -> Any:
+        _, _, _, backend, _ = self.jit.device_caches[self.device]
+        return backend
 
     def _source(self) -> Any:
         return self.jit.ASTSource(self.jit, self.signature, self.constants, self.attributes)
@@ -133,7 +143,7 @@ def install(existing: Iterable[Any]) -> None:
             return None
         if not getattr(_thread, "tuning", False):
             _await_pool(wanted)
-            _launched[:] = [*_launched[-_WINNERS_AHEAD:], wanted]
+            _launched[:] = [*_launched[-_MOST_LAUNCHES:], wanted]
         return compile_(jit, key, signature, device, constants, options, attrs, *more, **named)
 
     JITFunction.__init__ = __init__
@@ -193,6 +203,7 @@ def compile_ahead(entry: Entry, others: Iterable[Entry]) -> None:
 
 
 def _binaries(stored: dict[str, Any]) -> Iterator[Binary | None]:
+    """What must be compiled for the stored launches that are new, and whose kernels are imported."""
     kernels = {
         function_name(one.fn): one for one in list(pool.expected.values()) if isinstance(one, JITFunction)
     }
@@ -255,7 +266,7 @@ def _encoded(value: Any) -> Any:
         return list(map(_encoded, value))
     if type(value) in (type(None), bool, int, float, str):
         return value
-    raise TypeError
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}")
 
 
 def _decoded(data: Any) -> Any:

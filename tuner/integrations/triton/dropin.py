@@ -26,14 +26,14 @@ def take_over(imported_earlier: bool) -> None:
     def run_with_tuner(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = self.__dict__.get(_STATE)
         if state is None or state.autotuner is not self:  # A copy of an autotuner has its original's.
-            state = _take(self, stock_run)
+            state = _takeover_of(self, stock_run)
         return state.run(args, kwargs)
 
     def bench(self: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
         """Only a subclass with a `run` of its own gets here. It is told that the winner is the fastest."""
         from tuner.live.choice import outside_dynamo
 
-        verdict = outside_dynamo(_take(self, stock_run).is_winner)(config, args, kwargs)
+        verdict = outside_dynamo(_takeover_of(self, stock_run).is_winner)(config, args, kwargs)
         if verdict is None:
             return stock_bench(self, *args, config=config, **kwargs)
         return [0.0 if verdict else float("inf")] * 3
@@ -47,7 +47,8 @@ def take_over(imported_earlier: bool) -> None:
     _hide_from_dynamo()
 
 
-def _take(self: Any, stock_run: Any) -> Any:
+def _takeover_of(self: Any, stock_run: Any) -> Any:
+    """The autotuner's own `Takeover`, which is made at the first call."""
     from tuner.integrations.triton.autotuner import Takeover
 
     _hide_from_dynamo()  # PyTorch may have been imported after Triton.
@@ -73,6 +74,7 @@ def _is_tritons(function: Any, name: str) -> bool:
 
 
 def _run(self: Any, *args: Any, **kwargs: Any) -> Any:
+    # This becomes the code of `Autotuner.run`, which keeps Triton's globals, so it can use none of ours.
     return self._run_with_tuner(args, kwargs)
 
 

@@ -32,6 +32,11 @@ def is_jit(value: Any) -> bool:
     return bool(kinds & {"JITCallable", "InterpretedFunction"}) and hasattr(value, "fn")
 
 
+def is_interpreted(jit: Any) -> bool:
+    """Whether Triton's interpreter runs this `@triton.jit` function, so that nothing is compiled."""
+    return not hasattr(jit, "device_caches")
+
+
 def jit_of(kernel: Any) -> Any:
     """The function inside all of a kernel's decorators, which may be a library's own."""
     while not is_jit(kernel):
@@ -40,6 +45,8 @@ def jit_of(kernel: Any) -> Any:
 
 
 class Identity:
+    """`digest` is the identity, and `precisions` are the types that the kernel's text rounds to."""
+
     def __init__(self, kernel: Any) -> None:
         self._parts: list[str] = []
         self._seen: dict[int, Any] = {}

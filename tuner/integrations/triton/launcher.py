@@ -58,11 +58,11 @@ def _direct(autotuner: Any, config: Any, names: list[str]) -> Launcher:
     setting_values, everything = tuple(settings.values()), [*names, *settings]
     in_order = itemgetter(*map(everything.index, jit.arg_names))
     options = itemgetter(*(at for at, name in enumerate(names) if name not in (*defaults, "grid")))
-    current_stream, knobs_then = driver.active.get_current_stream, dict(config.kwargs)
+    current_stream, first_kwargs = driver.active.get_current_stream, dict(config.kwargs)
     kernels: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
     def launch(device: int, args: tuple[Any, ...], kwargs: dict[str, Any], values: tuple[Any, ...]) -> Any:
-        if config.kwargs != knobs_then or autotuner.fn is not jit:  # Some pruners change configs in place.
+        if config.kwargs != first_kwargs or autotuner.fn is not jit:  # Some pruners change configs in place.
             return run_with(autotuner, config, args, kwargs)
         compiled, _, _, _, bind = jit.device_caches[device]
         ordered = in_order(values + setting_values)
@@ -72,6 +72,7 @@ def _direct(autotuner: Any, config: Any, names: list[str]) -> Launcher:
             cache, kernel = kernels.get(key, _UNKNOWN)
         except TypeError:  # An option such as `extern_libs` cannot be hashed.
             return run_with(autotuner, config, args, kwargs)
+        # Triton launches a new specialisation, one whose cache was cleared or replaced, and any with hooks.
         if cache is not compiled or not compiled or jit.pre_run_hooks:
             kernel = run_with(autotuner, config, args, kwargs)
             if isinstance(kernel, CompiledKernel) and not kwargs["warmup"]:
@@ -79,7 +80,7 @@ def _direct(autotuner: Any, config: Any, names: list[str]) -> Launcher:
             return kernel
         for (name, _), (value, scope) in jit.used_global_vals.items():
             if scope.get(name, missing) != value:
-                return run_with(autotuner, config, args, kwargs)  # It raises.
+                return run_with(autotuner, config, args, kwargs)  # Triton raises, as a global has changed.
         grid, stream = kwargs["grid"], current_stream(device)
         x, y, z = (*(grid(bound) if callable(grid) else grid), 1, 1)[:3]
         enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook

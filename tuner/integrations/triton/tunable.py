@@ -63,6 +63,7 @@ class TritonTunable(Tunable):
             snapshot = session.current().snapshot(device.arch, device.name)
             return heuristic_order(snapshot, self, self.bucket(problem), device)
 
+        # A trial or a forced config must fail where it does not fit, whereas dispatch may take another.
         zeroed: set[tuple[Any, ...]] = set()
         strict = fixed(self.function, config, zeroed)
         lenient = fixed(self.function, config, self._zeroed, alternatives)
@@ -141,9 +142,9 @@ class AbsentGpu:
 
     def __init__(self, arch: str) -> None:
         if arch.startswith("gfx"):  # AMD's data centre GPUs, the gfx9 family, have waves of 64 threads.
-            self._target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+            self._target = GPUTarget("hip", arch, warp_size=64 if arch.startswith("gfx9") else 32)
         else:
-            self._target = GPUTarget("cuda", int(arch.removeprefix("sm_").rstrip("af")), 32)
+            self._target = GPUTarget("cuda", int(arch.removeprefix("sm_").rstrip("af")), warp_size=32)
 
     def get_current_target(self) -> Any:
         return self._target
