@@ -108,3 +108,10 @@ def test_a_bad_lookup_raises_even_after_an_equal_good_one(bad):
 def test_an_unknown_operator_is_named():
     with pytest.raises(UnknownOperatorError, match="grouped_gemm_glu"):
         tuner.lookup("nope", rows=1)
+
+
+def test_a_shape_without_a_size_is_told_so_also_for_an_operator_that_is_only_stored(store, command):
+    promote(store, winner(name="elsewhere"))
+    for name in ("scale", "elsewhere"):
+        ran = command("explain", "--op", name, "--arch", "cpu")
+        assert ran.code and f"the shape of {name} lacks rows: add name=value for each" in ran.err

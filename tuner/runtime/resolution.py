@@ -15,7 +15,7 @@ from tuner.spec.errors import AllConfigsWrongError, InputError, UnknownOperatorE
 from tuner.spec.gpus import named
 from tuner.spec.keys import Ranges, canonical, distance, exact_text, ranges_text, read_exact, read_ranges
 from tuner.spec.operator import Operator
-from tuner.spec.problem import Bucket, Field
+from tuner.spec.problem import Bucket, Field, require_fields
 from tuner.spec.provenance import is_same_code, provenance
 
 NEAR = 1.0
@@ -169,7 +169,8 @@ def _fit(entry: Entry, shape: Mapping[str, object]) -> dict[str, int] | None:
                 return None
     except (KeyError, InputError):
         return None
-    return {name: max(int(Field(name, minimum=0).read(shape.get(name))), 1) for name in sized}
+    require_fields(entry.op, sized, shape)
+    return {name: max(int(Field(name, minimum=0).read(shape[name])), 1) for name in sized}
 
 
 def _nearest_first(

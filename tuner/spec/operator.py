@@ -14,7 +14,7 @@ from tuner.spec.errors import InputError
 from tuner.spec.implementation import CuteKernel as CuteKernel
 from tuner.spec.implementation import Implementation
 from tuner.spec.implementation import Launch as Launch
-from tuner.spec.problem import Bucket, Field, Problem, power_of_two_bounds
+from tuner.spec.problem import Bucket, Field, Problem, power_of_two_bounds, require_fields
 
 if TYPE_CHECKING:
     import torch
@@ -127,8 +127,7 @@ class Operator(Implementation):
             raise InputError(
                 f"{self.name} has no field {unknown[0]!r:.60}: its fields are {', '.join(names)}"
             )
-        if missing := [f.name for f in self.fields if f.default is None and f.name not in shape]:
-            raise InputError(f"the shape of {self.name} lacks {', '.join(missing)}: add name=value for each")
+        require_fields(self.name, (f.name for f in self.fields if f.default is None), shape)
         problem = {f.name: f.read(shape.get(f.name, f.default)) for f in self.fields}
         self.normalize(problem)
         return problem

@@ -1,7 +1,7 @@
 """A problem is one value for each of an operator's fields; a bucket is the problems that share a winner."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -97,6 +97,11 @@ class Bucket:
             tuple((name, value) for name, value in items if not isinstance(value, list)),
             tuple((name, value[0], value[1]) for name, value in items if isinstance(value, list)),
         )
+
+
+def require_fields(op: str, names: Iterable[str], shape: Mapping[str, object]) -> None:
+    if missing := [name for name in names if name not in shape]:
+        raise InputError(f"the shape of {op} lacks {', '.join(missing)}: add name=value for each")
 
 
 def power_of_two_bounds(size: int) -> tuple[int, int]:
