@@ -132,6 +132,12 @@ def test_a_cpu_call_says_what_it_needs():
         registry.load(DOUBLE)(torch.ones(128))
 
 
+def test_a_cpu_sweep_without_the_interpreter_holds_nothing_against_the_configs(store):
+    [result] = tuner.sweep(DOUBLE, "size=128", device="cpu").results
+    assert "TRITON_INTERPRET=1" in result.error
+    assert store.trials(result.key) == []
+
+
 @pytest.mark.gpu
 def test_dispatch_and_the_attention_example_on_a_gpu():
     dispatch_doubles("cuda")

@@ -7,7 +7,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Literal
 
-from tuner.spec.errors import StorageError, TunerError
+from tuner.spec.errors import SetupError, StorageError, TunerError
 from tuner.spec.problem import Problem
 from tuner.spec.records import Outcome
 
@@ -64,6 +64,8 @@ class Failure:
             outcome, error = Outcome.COMPILE_ERROR, error.__cause__
         if isinstance(error, StorageError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
             return cls(outcome, str(error), fault="disk")
+        if isinstance(error, SetupError):  # A stored failure would outlast the user's remedy.
+            return cls(outcome, str(error), blame=None)
         summary = f"{type(error).__name__}: {headline(str(error))}"
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(summary):
             return cls(Outcome.OUT_OF_MEMORY, summary, blame)

@@ -13,6 +13,10 @@ class UnsupportedError(InputError, NotImplementedError):
     """An option that is well formed, but that no implementation serves."""
 
 
+class SetupError(InputError):
+    """A process that is not set up to run any of an operator's configs."""
+
+
 class UnknownOperatorError(InputError):
     """A name that no operator has."""
 

@@ -18,7 +18,7 @@ from tuner.runtime.resolution import heuristic_order
 from tuner.runtime.tunable import Tunable
 from tuner.spec.config import Config
 from tuner.spec.device import Device
-from tuner.spec.errors import InputError
+from tuner.spec.errors import InputError, SetupError
 from tuner.spec.operator import Case, Launch, Tensors
 from tuner.spec.problem import Bucket, Problem
 
@@ -57,7 +57,7 @@ class TritonTunable(Tunable):
 
     def bind(self, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
         if device.is_cpu and not knobs.runtime.interpret:
-            raise InputError(f"{self.name} is a Triton kernel: use a GPU, or set TRITON_INTERPRET=1")
+            raise SetupError(f"{self.name} is a Triton kernel: use a GPU, or set TRITON_INTERPRET=1")
 
         def alternatives() -> list[Config]:
             snapshot = session.current().snapshot(device.arch, device.name)
