@@ -1,4 +1,4 @@
-"""A CuTe DSL kernel, out = a + b, tuned over its thread and value layouts. Call it as add(a, b, out)."""
+"""A CuTe DSL kernel, out = a + b, tuned over its thread and value layouts. On a GPU, call add(a, b, out)."""
 
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, cute
