@@ -116,8 +116,13 @@ def read_options(
         raise InputError(
             "--stale times only the leading configs: leave it out to search with --trials or --sampler"
         )
-    seconds = None if budget is None else read_seconds("the budget", budget)
-    options = Options("auto", trials, seconds, read_seconds("the timeout", timeout), seed, stale)
+    options = Options(
+        trials=trials,
+        budget=None if budget is None else read_seconds("the budget", budget),
+        timeout=read_seconds("the timeout", timeout),
+        seed=seed,
+        leaders_only=stale,
+    )
     if isinstance(sampler, str):
         return replace(options, sampler=sampler)
     from tuner.search.optuna_strategy import GivenSampler
