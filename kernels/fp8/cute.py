@@ -27,9 +27,15 @@ class CuteQuantize(Implementation):
         return True
 
     def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel:
-        params = {name: {**problem, **config}[name] for name in ("cols", "dtype", "threads", "turns")}
-        native = capability(device.arch) >= 89
-        return CuteKernel.of("tuner.kernels.fp8.gpu:build", native=native, pdl=has_pdl(device), **params)
+        return CuteKernel.of(
+            "tuner.kernels.fp8.gpu:build",
+            cols=problem["cols"],
+            dtype=problem["dtype"],
+            threads=config["threads"],
+            turns=config["turns"],
+            native=capability(device.arch) >= 89,
+            pdl=has_pdl(device),
+        )
 
     def bind(self, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
         return lambda args: compiled(args.scale, args.x.data_ptr(), args.out.data_ptr(), args.x.stride(0))

@@ -1,4 +1,4 @@
-"""The kernel that quantises rows: 16 lanes to a block, with 8 values each."""
+"""The kernel that quantises rows: 16 lanes to a block, with 8 values each, and `turns` blocks to a lane."""
 
 from typing import Any
 
@@ -45,4 +45,5 @@ def build(cols: int, dtype: str, threads: int, turns: int, native: bool, pdl: bo
         )
 
     scales = make_fake_tensor(Float32, (cute.sym_int32(), row_blocks), (cute.sym_int64(), cute.sym_int64()))
-    return launch, [scales, *[Int64(0)] * 3, make_fake_stream(use_tvm_ffi_env_stream=True)]
+    x, out, row_step = Int64(0), Int64(0), Int64(0)
+    return launch, [scales, x, out, row_step, make_fake_stream(use_tvm_ffi_env_stream=True)]

@@ -30,7 +30,7 @@ SIGNATURE = Signature(
 
 
 class QuantizeFp8(CompositeOperator):
-    """A launch may assume that the rows of `x` are contiguous, and that any of whole vectors are aligned."""
+    """A launch may assume that the rows of `x` are contiguous, and aligned if 8 divides `cols`."""
 
     name = "quantize_fp8"
     fields = (

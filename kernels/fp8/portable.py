@@ -23,9 +23,8 @@ class PortableQuantize(Implementation):
 
         def launch(args: Any) -> None:
             step = max(1, config["chunk"] // problem["cols"])
-            for x, out, scale in zip(
-                *(one.split(step) for one in (args.x, args.out, args.scale)), strict=True
-            ):
+            pieces = (one.split(step) for one in (args.x, args.out, args.scale))
+            for x, out, scale in zip(*pieces, strict=True):
                 out[:], scale[:] = quantise_rows(x)
 
         return launch

@@ -128,6 +128,7 @@ def _prepare(kind: str, signature: Signature, call: Any, facts: Facts) -> Launch
     launch = dispatched(registry.get(NAMES[kind]), shape, call.x.device, call.config)
 
     def without_rows(args: Arguments) -> None:
+        """Every result is zero, but a block that has no values has the scale 1."""
         for array in signature.results(facts):
             getattr(args, array.name).fill_(array.name == "column_scale")
 

@@ -9,6 +9,7 @@ _SHARES = (0.3, 0.3, 0.2, 0.13, 0.05, 0.02)
 _POPULARITY = [exp(0.8 * NormalDist().inv_cdf(sum(_SHARES[:i]) + s / 2)) for i, s in enumerate(_SHARES)]
 _MEAN = sum(share * load for share, load in zip(_SHARES, _POPULARITY, strict=True))
 _BLEND = 6.0
+"""The p of the p-norm that combines limits."""
 _SPREAD = 0.08
 """How far routing moves the number of tiles either way."""
 

@@ -48,7 +48,7 @@ def _further_forms(kind: str, x: Tensor, w: Any, format: str | None, **given: An
         function, w = getattr(products_on(w, format), kind), as_stored(w, format)
         case = "4-bit weights and 16-bit activations"
     else:
-        function, x, w, case = _SCALED[kind], as_stored(x, format, 2), as_stored(w, format), format
+        function, x, w, case = _SCALED[kind], as_stored(x, format, rank=2), as_stored(w, format), format
         given["out_dtype"] = read_out_dtype(given.get("out_dtype"), given.get("out"), format)
     if format is not None:
         given |= {

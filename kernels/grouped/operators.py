@@ -53,7 +53,7 @@ def _leave_out(problem: dict[str, Any], options: tuple[Field, ...], needed: str)
 
 def _normalize_scaled(problem: dict[str, Any]) -> None:
     dtype = problem["dtype"]
-    if dtype != "int8":  # The instructions take no other. Weights that lie otherwise are slow, or copied.
+    if dtype != "int8":  # Tensor cores need K contiguous. Weights that lie otherwise count as unaligned.
         problem["w_major"] = "k"
     elif problem["k"] > _MOST_INT8_DEPTH:
         raise InputError(f"k is {problem['k']}, but int8 is summed in int32: give at most {_MOST_INT8_DEPTH}")
@@ -95,8 +95,12 @@ class Product(CompositeOperator):
         self.fields = (*_SIZES, Field("dtype", str, dtypes[0], dtypes), *options)
         results = [one for dtype in dtypes if FORMATS[dtype].scale for one in kinds.out_dtypes(dtype)]
         self._out_dtype = Field("out_dtype", str, "auto", ("auto", *dict.fromkeys(results)))
-        self.fields += (self._out_dtype,) * bool(results) + _FP8_OPTIONS * ("e4m3" in dtypes)
-        self.fields += (_W_DTYPE, *_INT4_OPTIONS, _W_REPACKED, _W_LIST) * (kind in kinds.WITH_WEIGHTS)
+        if results:
+            self.fields += (self._out_dtype,)
+        if "e4m3" in dtypes:
+            self.fields += _FP8_OPTIONS
+        if kind in kinds.WITH_WEIGHTS:
+            self.fields += (_W_DTYPE, *_INT4_OPTIONS, _W_REPACKED, _W_LIST)
         self.fields += (Field("aligned", bool, True),)
         if kind != "dense":
             impl = Field("impl", str, "auto", ("auto", *(one.name for one in self.implementations)))
@@ -147,6 +151,7 @@ class Product(CompositeOperator):
 
     def bind(self, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
         launch = super().bind(config, problem, device, compiled)
+        # The short layer may leave its sort to the first product. One that cannot sort runs it beforehand.
         if self.kind != "glu" or not problem["gather"] or hasattr(launch, "joins"):
             return launch
 
@@ -159,9 +164,8 @@ class Product(CompositeOperator):
 
     def workload(self, device: Device) -> list[dict[str, int]]:
         if device.is_cpu:
-            small = {
-                name: size for name, size in (("experts", 8), ("k", 256), ("n", 128)) if name in self._typical
-            }
+            sizes = {"experts": 8, "k": 256, "n": 128}
+            small = {name: sizes[name] for name in self._typical}
             return [{**small, "rows": rows} for rows in (2, 32, 512)]
         top_k = 8 if "experts" in self._typical else 1
         return [{**self._typical, "rows": top_k * tokens} for tokens in (1, 16, 256, 2048, 16384)]

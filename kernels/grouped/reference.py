@@ -37,6 +37,7 @@ def groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
 
 
 def gathered(x: Tensor, gather: Tensor | None) -> Tensor:
+    """The picked rows. As in the kernels, an index out of range picks the nearest row."""
     return x if gather is None else x.index_select(0, gather.clamp(0, x.shape[0] - 1))
 
 
@@ -48,10 +49,8 @@ class _Weights:
 
     def __getitem__(self, experts: Any) -> Tensor:
         # PyTorch cannot index the 8-bit floats, or uint16.
-        bits, parts = (
-            {1: torch.int8, 2: torch.int16, 4: torch.int32},
-            [one for one in self._parts if one is not None],
-        )
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+        parts = [one for one in self._parts if one is not None]
         return self._decode(*(part.view(bits[part.itemsize])[experts].view(part.dtype) for part in parts))
 
 
@@ -101,14 +100,17 @@ def quantise(problem: Problem, args: Mapping[str, Any], out: Tensor, ends: Tenso
         scale = fp8.scale_of(fp8.largest_of(out, fp8.column_blocks(ends, len(out), count), count))
         results |= {"columnwise": out / fp8.column_scales(scale, ends, len(out)), "column_scale": scale}
     if problem.get("amax"):
-        results["amax"] = fp8.largest_of(out.abs().amax(1, keepdim=True), owners(ends, len(out)), len(ends))[
-            :, 0
-        ]
+        by_row = out.abs().amax(1, keepdim=True)
+        results["amax"] = fp8.largest_of(by_row, owners(ends, len(out)), len(ends))[:, 0]
     return results
 
 
 def decode(output: str, args: Mapping[str, Any]) -> Tensor:
-    """A block down the column may be one value that is all but zero, whose sign and scale mean nothing."""
+    """A result as the verifier compares it.
+
+    The columnwise copy is multiplied out, as a block of it may be a single value that is all but zero, whose
+    sign and scale mean nothing.
+    """
     if output == "columnwise":
         rows = len(args[output])
         return args[output].float() * fp8.column_scales(
@@ -128,7 +130,7 @@ def exact_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _paired(preact: Tensor, layout: str) -> Tensor:
-    """(rows, runs, gate or up, columns of a run)."""
+    """A view of shape (rows, runs, 2, columns of a run), with the gates before the ups."""
     run = {"halves": preact.shape[1] // 2, "interleaved": 1, "blocks32": 32}[layout]
     return preact.unflatten(1, (-1, 2, run))
 

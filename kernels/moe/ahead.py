@@ -16,10 +16,10 @@ _prepared: set[object] = set()
 
 
 def layer_of(call: Any, facts: Facts) -> Layer:
-    sizes, listed = (facts["E"], facts["top_k"], facts["H"], facts["N"]), isinstance(call.gate_up, list)
     layer = Layer(
-        *sizes, facts["x.dtype"], call.activation, call.layout, bias=call.gate_up_bias is not None,
-        ep=call.ep, fp8=facts["gate_up.dtype"] == "e4m3", listed=listed,
+        experts=facts["E"], top_k=facts["top_k"], hidden=facts["H"], width=facts["N"], dtype=facts["x.dtype"],
+        activation=call.activation, layout=call.layout, bias=call.gate_up_bias is not None, ep=call.ep,
+        fp8=facts["gate_up.dtype"] == "e4m3", listed=isinstance(call.gate_up, list),
     )  # fmt: skip
     if "format" not in facts:
         return replace(layer, transposed=members(call.gate_up)[0].stride(-1) != 1)

@@ -20,6 +20,7 @@ def _most_experts(warps: int) -> int:
 
 
 def _vectors(problem: Problem) -> int:
+    """The vectors of a row, each of up to 8 values."""
     return problem["cols"] // gcd(problem["cols"], 8)
 
 
@@ -42,8 +43,9 @@ class CuteSort(Implementation):
         return True
 
     def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel:
-        params = {name: {**problem, **config}[name] for name in ("experts", "top_k", "index_dtype", "warps")}
-        return CuteKernel.of("tuner.kernels.moe.gpu.sort:build", pdl=has_pdl(device), **params)
+        params = {name: problem[name] for name in ("experts", "top_k", "index_dtype")}
+        params |= {"warps": config["warps"], "pdl": has_pdl(device)}
+        return CuteKernel.of("tuner.kernels.moe.gpu.sort:build", **params)
 
     def bind(self, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
         most_warps = config["warps"] * device.sm_count
@@ -79,19 +81,20 @@ class CuteCombine(Implementation):
         return True
 
     def kernel(self, config: Config, problem: Problem, device: Device) -> CuteKernel:
-        params = {
-            name: {**problem, **config}[name] for name in ("top_k", "cols", "dtype", "threads", "vectors")
-        }
-        return CuteKernel.of("tuner.kernels.moe.gpu.combine:build", pdl=has_pdl(device), **params)
+        params = {name: problem[name] for name in ("top_k", "cols", "dtype")}
+        params |= {"threads": config["threads"], "vectors": config["vectors"], "pdl": has_pdl(device)}
+        return CuteKernel.of("tuner.kernels.moe.gpu.combine:build", **params)
 
     def bind(self, config: Config, problem: Problem, device: Device, compiled: Any) -> Launch:
         def launch(args: Any) -> None:
             weights, out = args.weights, args.out
-            at, size = (0, 0) if weights is None else (weights.data_ptr(), weights.element_size())
+            weights_at, weight_size = (
+                (0, 0) if weights is None else (weights.data_ptr(), weights.element_size())
+            )
             compiled(
                 args.offsets,
-                (out.data_ptr(), args.y.data_ptr(), args.rows.data_ptr(), at),
-                size,
+                (out.data_ptr(), args.y.data_ptr(), args.rows.data_ptr(), weights_at),
+                weight_size,
                 1 if args.early else 0,
                 out.shape[0],
             )

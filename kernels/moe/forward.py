@@ -41,10 +41,8 @@ def forward_listed(plans: Plans, call: Any) -> Any:
 def forward_w4(plans: Plans, call: Any) -> Any:
     first = {"w_scale": call.gate_up_scale, "w_zero": call.gate_up_zero, "alpha": call.gate_up_alpha}
     second = {"w_scale": call.down_scale, "w_zero": call.down_zero, "alpha": call.down_alpha}
-    glu, plain = (
-        partial(PACKED.glu.run, format=call.format, **first),
-        partial(PACKED.plain.run, format=call.format, **second),
-    )
+    glu = partial(PACKED.glu.run, format=call.format, **first)
+    plain = partial(PACKED.plain.run, format=call.format, **second)
     return forward(plans, call, glu, plain)
 
 

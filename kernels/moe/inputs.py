@@ -1,10 +1,6 @@
-"""Seeded inputs for the sort and the combine, and their references."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Seeded inputs for the sort and the combine."""
 
 import torch
-from torch import Tensor
 
 from tuner.kernels.moe.signature import COMBINE, SORT
 from tuner.spec.device import Work
@@ -35,20 +31,6 @@ def sort_case(problem: Problem, scenario: str, tensors: Tensors) -> Case:
     return Case(args, outputs=("offsets", "tokens", "rows"), work=work, record=SORT.call)
 
 
-def sort_reference(index: Tensor, experts: int) -> dict[str, Tensor]:
-    """`offsets` ends each expert's rows, `tokens` gives each row's token, and `rows` each slot's row.
-
-    Slots that name no expert take the rows past the last offset.
-    """
-    bins = torch.where((index >= 0) & (index < experts), index, experts).flatten()
-    slots = bins.argsort(stable=True)
-    return {
-        "offsets": torch.bincount(bins, minlength=experts)[:experts].cumsum(0).int(),
-        "tokens": (slots // index.shape[1]).int(),
-        "rows": slots.argsort().view(index.shape).int(),
-    }
-
-
 def combine_case(problem: Problem, scenario: str, tensors: Tensors) -> Case:
     """In the scenario `skipped`, a third of the rows are in no group, and hold NaN."""
     tokens, top_k, cols = problem["tokens"], problem["top_k"], problem["cols"]
@@ -66,12 +48,3 @@ def combine_case(problem: Problem, scenario: str, tensors: Tensors) -> Case:
         "out": tensors.output((tokens, cols), dtype),
     }
     return Case(args, outputs=("out",), work=Work(bytes=2 * (live + tokens) * cols), record=COMBINE.call)
-
-
-def combine_reference(args: Mapping[str, Any]) -> dict[str, Tensor]:
-    """For each token, the weighted sum of those of its rows that lie before the last offset."""
-    out = torch.zeros_like(args["out"], dtype=torch.float32)
-    for k, rows in enumerate(args["rows"].unbind(1)):
-        term = args["y"][rows].float() * (1 if args["weights"] is None else args["weights"][:, k, None])
-        out += torch.where(rows[:, None] < args["offsets"][-1], term, 0)
-    return {"out": out}

@@ -51,9 +51,9 @@ class MoeSort(_LayerOperator):
         return sort_case(problem, scenario, tensors)
 
     def reference(self, problem: Problem, args: Mapping[str, Any]) -> Mapping[str, Any]:
-        from tuner.kernels.moe.inputs import sort_reference
+        from tuner.kernels.moe import reference
 
-        return sort_reference(args["index"], problem["experts"])
+        return reference.sort(args["index"], problem["experts"])
 
 
 class MoeCombine(_LayerOperator):
@@ -74,9 +74,9 @@ class MoeCombine(_LayerOperator):
         return combine_case(problem, scenario, tensors)
 
     def reference(self, problem: Problem, args: Mapping[str, Any]) -> Mapping[str, Any]:
-        from tuner.kernels.moe.inputs import combine_reference
+        from tuner.kernels.moe import reference
 
-        return combine_reference(args)
+        return reference.combine(args)
 
 
 MOE_SORT = MoeSort(CuteSort(), TritonSort(), PortableSort())

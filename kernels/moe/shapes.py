@@ -36,9 +36,9 @@ class Layer:
     fp8: bool = False
     """Whether the weights are block-scaled e4m3. `dtype` is then that of the activations."""
     copies: int = 1
-    """The most tokens that the layer is called with, for each of the model's."""
+    """How many of the layer's tokens one token of the model can become."""
     format: str | None = None
-    """That of 4-bit weights, which are never `transposed`."""
+    """The format of 4-bit weights, which are never `transposed`."""
     group: int | tuple[int, int] = 32
     """The values of int4 that share a scale: in both weights, or in the first and in the second."""
     zero: bool = False
@@ -95,9 +95,9 @@ class Layer:
         """What tells how they are stored, for the products with the first weights and with the second."""
         if self.format is None:
             return [{"w_list": True} if self.listed else {}] * 2
-        fields = {"w_dtype": self.format, "alpha": self.alpha} | (
-            {"w_repacked": True} if self.repacked else {}
-        )
+        fields = {"w_dtype": self.format, "alpha": self.alpha}
+        if self.repacked:
+            fields["w_repacked"] = True
         if self.format != "int4":
             return [fields] * 2
         groups = self.group if isinstance(self.group, tuple) else (self.group, self.group)

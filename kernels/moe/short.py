@@ -35,7 +35,7 @@ def short_calls(forward: Callable[[Plans, Any], Tensor]) -> Launch:
 
 
 def _joined(sort: Step, *steps: Step) -> list[Step]:
-    """Between the sort and the first product, FP8 quantises the tokens."""
+    """The steps, each told how it may overlap its neighbours. In FP8, a quantiser follows the sort."""
     *quantising, first, second, combine = steps
     of_first: dict[str, Any] = {"early": bool(quantising), "followed": True}
     of_second: dict[str, Any] = {"early": True}
@@ -51,10 +51,10 @@ def _joined(sort: Step, *steps: Step) -> list[Step]:
 
 
 def _deferred(sort: Step) -> Launch:
-    """For an implementation of the product that does not sort."""
+    """The sort as a function of the first product's record, for an implementation that cannot sort."""
     launch, record = sort.launch, partial(sort.record.__class__, experts=sort.record.experts)
 
-    def run(a: Arguments) -> None:
-        launch(record(index=a.index, offsets=a.offsets, tokens=a.gather, rows=a.slot_rows))
+    def run(args: Arguments) -> None:
+        launch(record(index=args.index, offsets=args.offsets, tokens=args.gather, rows=args.slot_rows))
 
     return run

@@ -70,6 +70,6 @@ def declare_layer(operands: Operands) -> Signature:
         Array("out", ("tokens", "H"), ("x.dtype",), Role.RETURNED),
         *further,
     )
-    name = "moe_experts" + f"_{operands}" * (operands != "bf16")
-    shown_as = "moe_experts" + " in FP8" * (operands == "e4m3")
+    name = "moe_experts" if operands == "bf16" else f"moe_experts_{operands}"
+    shown_as = "moe_experts in FP8" if operands == "e4m3" else "moe_experts"
     return Signature(name, arrays, tuple(options), batch="tokens", derived=rules, shown_as=shown_as)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.kernels.common.copies import through_copies
 from tuner.kernels.formats import ROW_FORMATS
 from tuner.kernels.quantise import operators
 from tuner.kernels.quantise.signature import SIGNATURES, swizzled_size
@@ -18,6 +19,7 @@ from tuner.spec.implementation import Launch
 from tuner.spec.signature import LEADING, Facts
 
 _NVFP4_RANGE = 6 * 448
+"""The largest value of e2m1 times the largest scale, which is in e4m3."""
 _BY_SCALE_FORMAT = {"e4m3": "nvfp4", "ue8m0": "mxfp4"}
 
 
@@ -161,24 +163,13 @@ def _viewed(room: Any, dtype: torch.dtype) -> Any:
 def _prepare(op: operators.Quantiser, call: Any, facts: Facts) -> Launch:
     if not call.x.numel():  # In int8 even an empty row has a scale.
         return lambda args: args.scale.fill_(1) if facts["format"] == "int8" else None
-    given = {name: value for name, value in call._asdict().items() if isinstance(value, Tensor)}
+    given = {name for name, value in call._asdict().items() if isinstance(value, Tensor)}
     shape: dict[str, object] = {field.name: field.name in given for field in op.fields if field.kind is bool}
     shape |= {"rows": prod(facts[LEADING]), "cols": facts["K"], "dtype": facts["x.dtype"]}
-    shape |= {"format": call.format, "block": call.block} | (
-        {"zero": True} if facts.get("zero_points") else {}
-    )
-    launch = dispatched(op, shape, call.x.device, call.config)
-    if not (odd := [name for name, one in given.items() if not one.is_contiguous() or one.data_ptr() % 16]):
-        return launch
-
-    def through_copies(args: Any) -> None:
-        copies = {name: getattr(args, name).clone(memory_format=torch.contiguous_format) for name in odd}
-        launch(args._replace(**copies))
-        for name in odd:
-            if SIGNATURES[op.name].by_name[name].is_written:
-                getattr(args, name).copy_(copies[name])
-
-    return through_copies
+    shape |= {"format": call.format, "block": call.block}
+    if facts.get("zero_points"):
+        shape["zero"] = True
+    return through_copies(dispatched(op, shape, call.x.device, call.config), SIGNATURES[op.name], call)
 
 
 _QUANTIZE, _RMSNORM, _ADD_RMSNORM = (

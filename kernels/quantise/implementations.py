@@ -40,7 +40,7 @@ class TritonQuantiser(TritonImplementation):
         from tuner.kernels.quantise.kernel import block_quantiser
 
         return block_quantiser(
-            problem["format"], device, False, problem["block"], config["chunk"], config["warps"]
+            problem["format"], device, block=problem["block"], chunk=config["chunk"], warps=config["warps"]
         )
 
 

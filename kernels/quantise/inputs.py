@@ -31,9 +31,9 @@ def make_case(signature: Signature, problem: Problem, tensors: Tensors) -> Case:
             args[name] = tensors.normal(name, shape, dtype)
         else:
             args[name] = tensors.output(shape, dtype)
-    in_place = ("residual",) * ("residual" in signature.by_name)
+    in_place = ("residual",) if "residual" in signature.by_name else ()
     if in_place:
         args["residual"].copy_(tensors.normal("residual", args["x"].shape, args["x"].dtype))
     outputs = tuple(array.name for array in arrays if array.role is not Role.READ)
     work = Work(sum(args[name].nbytes for name in (*in_place, *(array.name for array in arrays))))
-    return Case(args, outputs, in_place, work, signature.record)
+    return Case(args, outputs, in_place, work=work, record=signature.record)

@@ -109,12 +109,14 @@ def _quantise(call, plan: tl.constexpr):
 
 @triton.jit
 def _at_least(scales, DTYPE: tl.constexpr):
+    """Scales in their stored type, raised to the least that the reference allows."""
     SMALLEST: tl.constexpr = 2.0**-24 if tl.float16 == DTYPE else 2.0**-126
     return tl.where(scales < SMALLEST, SMALLEST, scales).to(DTYPE)
 
 
 @triton.jit
 def _steps(values, zero, LOW: tl.constexpr, HIGH: tl.constexpr):
+    """The nearest whole numbers plus the zero point, clamped. A NaN counts as 0."""
     return tl.minimum(tl.maximum(tl.where(values == values, formats.nearest(values), 0) + zero, LOW), HIGH)
 
 
@@ -151,7 +153,13 @@ def _store_scales(call, scales, row, live, first, count):
 
 
 def block_quantiser(
-    name: str, device: Device, vary: bool = False, block: int | None = None, chunk: int = 1024, warps: int = 4
+    name: str,
+    device: Device,
+    *,
+    vary: bool = False,
+    block: int | None = None,
+    chunk: int = 1024,
+    warps: int = 4,
 ) -> Callable[[QuantiserArguments], None]:
     """A launch that quantises to the format of this name. `block` replaces the format's own."""
 
@@ -159,13 +167,24 @@ def block_quantiser(
         plan = _Plan(name, block or FORMATS[name].block, chunk, pdl)
         hinted = ("x", "out", "weight", "residual", "normed", "width")
         # A fused multiply-add would round otherwise than the reference does.
-        return Program(_quantise, plan, device, hinted, vary, pdl, num_warps=warps, enable_fp_fusion=False)
+        return Program(
+            _quantise,
+            plan,
+            device,
+            hinted=hinted,
+            vary=vary,
+            pdl=pdl,
+            num_warps=warps,
+            enable_fp_fusion=False,
+        )
 
-    dependent, alone, as_bytes = program(has_pdl(device)), program(False), not has_fp8(device)
+    dependent, alone, as_bytes = program(pdl=has_pdl(device)), program(pdl=False), not has_fp8(device)
 
     def known(tensor: Tensor | None) -> Any:
-        lacks_type = as_bytes and tensor is not None and tensor.dtype == torch.float8_e4m3fn
-        return tensor.view(torch.uint8) if lacks_type and tensor is not None else tensor
+        """In a type that the compiler knows."""
+        if as_bytes and tensor is not None and tensor.dtype == torch.float8_e4m3fn:
+            return tensor.view(torch.uint8)
+        return tensor
 
     def matrix(tensor: Tensor | None) -> Any:
         return tensor if tensor is None else (known(tensor), tensor.shape[-1], 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from tuner.kernels.formats import ROW_FORMATS, require_whole_blocks
@@ -65,7 +66,7 @@ class NormQuantiser(Quantiser):
 
         results: dict[str, Any] = portable.unrounded(args)
         layouts = [name for name in ("scale", "swizzled") if problem[name]]
-        written = lambda: self._scales(layouts[0], args)  # noqa: E731
+        written = partial(self._scales, layouts[0], args)
         results["out"], scales = reference.expected(portable.format_of(problem), results["out"], written)
         return results | dict.fromkeys(layouts, scales)
 

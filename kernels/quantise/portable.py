@@ -35,7 +35,8 @@ def unrounded(args: Mapping[str, Any], rows: slice = slice(None)) -> dict[str, T
 
 
 def stored(problem: Problem, args: Mapping[str, Any], values: Tensor) -> dict[str, Tensor]:
-    form, parts = format_of(problem), tuple[Tensor, ...]()
+    """The quantised results, from rows in float32."""
+    form = format_of(problem)
     if form.element.startswith("int"):
         parts = reference.quantise_integers(form, values, args["scale"].dtype, args["zero"] is not None)
     else:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tuner.kernels.formats import RowFormat
 
 _SMALLEST_SCALE = {torch.float16: 2.0**-24}
-"""Of the integer formats. In the other types it is the least whose reciprocal is a float32."""
+"""For the integer formats, by the scales' type. In others it is the least whose reciprocal is a float32."""
 
 
 def pack(codes: Tensor) -> Tensor:

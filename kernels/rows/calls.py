@@ -4,20 +4,21 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from tuner.kernels.common.copies import through_copies
 from tuner.kernels.rows import geometry
 from tuner.kernels.rows.operators import ROPE, Reduction
 from tuner.kernels.rows.signature import ROPE_SIGNATURE, reduction_signature
 from tuner.runtime.function import Function, dispatched
 from tuner.spec.errors import InputError
 from tuner.spec.implementation import Launch
-from tuner.spec.signature import LEADING, Facts
+from tuner.spec.signature import LEADING, Facts, Signature
 
 
 def reduction_function(op: Reduction) -> Function:
-    return Function(reduction_signature(op.name, op.variant), partial(_prepare, op), screen=_screen)
+    signature = reduction_signature(op.name, op.variant)
+    return Function(signature, partial(_prepare, op, signature), screen=_screen)
 
 
 def _screen(call: Any) -> None:
@@ -27,11 +28,11 @@ def _screen(call: Any) -> None:
         raise InputError(f"scale has shape {tuple(scale.shape)}: give a number, or a tensor of one value")
 
 
-def _prepare(op: Reduction, call: Any, facts: Facts) -> Launch:
+def _prepare(op: Reduction, signature: Signature, call: Any, facts: Facts) -> Launch:
     x, out, residual = call.x, getattr(call, "out", call.x), getattr(call, "residual", None)
     if not x.numel():
         return lambda args: None
-    weights = [getattr(call, name) for name in ("weight", "bias")[: op.variant.weights]]
+    weights = [getattr(call, name) for name in op.variant.weight_names]
     out = x.new_empty(x.shape, device="meta") if out is None else out
     alignment = geometry.row_alignment(out, x, residual, weights)
     shape = {"rows": prod(facts[LEADING]), "cols": facts["cols"], "dtype": facts["x.dtype"]}
@@ -41,9 +42,7 @@ def _prepare(op: Reduction, call: Any, facts: Facts) -> Launch:
     if op.variant.quant:
         shape["out_dtype"] = facts["out.dtype"]
     launch = dispatched(op, shape, x.device, call.config, memo=[])
-    if alignment is None:
-        return partial(_through_copies, launch, ("x" if op.variant.in_place else "out", "residual"))
-    return launch
+    return launch if alignment else through_copies(launch, signature, call)
 
 
 def _prepare_rope(call: Any, facts: Facts) -> Launch:
@@ -61,22 +60,7 @@ def _prepare_rope(call: Any, facts: Facts) -> Launch:
         "align": 8 if has_gaps else geometry.rope_align(*tensors),
     }
     launch = dispatched(ROPE, shape, call.x.device, call.config, memo=[])
-    return partial(_through_copies, launch, ()) if has_gaps else launch
-
-
-def _through_copies(launch: Launch, written: tuple[str, ...], args: Any) -> None:
-    """The slow path, for tensors that the kernel cannot take as they lie."""
-    copies = args._make(_compact(value) if isinstance(value, Tensor) else value for value in args)
-    launch(copies)
-    for name in written:
-        if getattr(copies, name) is not getattr(args, name):
-            getattr(args, name).copy_(getattr(copies, name))
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return through_copies(launch, ROPE_SIGNATURE, call) if has_gaps else launch
 
 
 ROPE_FUNCTION = Function(ROPE_SIGNATURE, _prepare_rope)

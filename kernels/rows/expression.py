@@ -13,19 +13,27 @@ from tuner.kernels.rows.variants import DTYPES
 from tuner.spec.errors import InputError
 
 MATH = ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "log1p", "rsqrt", "sin", "sqrt", "tanh")
+COMPARISONS = ("lt", "le", "eq")
 ARITY = {
     **dict.fromkeys((*MATH, "neg", "positive"), 1),
-    **dict.fromkeys(("add", "sub", "mul", "div", "pow", "maximum", "minimum", "lt", "le", "eq"), 2),
+    **dict.fromkeys(("add", "sub", "mul", "div", "pow", "maximum", "minimum", *COMPARISONS), 2),
     "where": 3,
 }
 MAX_LENGTH = 1500
 MAX_INPUTS = 64
 ACCESSES = ("dense", "offset", "sliced", "strided", "scattered")
-"""How an input lies: as the output does; so, but unaligned; in aligned runs; with any strides; and with any
-strides in runs shorter than a vector."""
+"""How an input lies in memory, from the fastest to read:
+
+- `dense`: as the output does, starting on 16 bytes.
+- `offset`: as the output does, starting anywhere.
+- `sliced`: in contiguous runs of whole, aligned vectors.
+- `strided`: with any strides, where the last dimension is at least a vector long or the only one.
+- `scattered`: with any strides.
+"""
 
 _TERM = re.compile(r"([xt])(0|[1-9][0-9]{0,3})")
 Term = tuple[str, int] | float
+"""An input or an earlier step, as its letter and its number, or else a constant."""
 
 
 @lru_cache(maxsize=1024)

@@ -23,6 +23,7 @@ def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> Dims:
 
 
 def padded(dims: Dims, count: int, tensors: int) -> Dims:
+    """`count` dimensions, of which any new ones come first and have size 1."""
     return [(1, (0,) * tensors)] * (count - len(dims)) + dims
 
 
@@ -47,25 +48,26 @@ def row_alignment(out: Tensor, x: Tensor, residual: Tensor | None, weights: Sequ
     cols, grain, dims = x.shape[-1], 16 // x.itemsize, row_dims(tensors)
     if len(dims) > 2 or (cols > 1 and any(tensor.stride(-1) != 1 for tensor in (*tensors, *weights))):
         return None
-    phases = [
+    # For each tensor, its start and its strides modulo a vector. Equal phases mean rows that align alike.
+    out_phase, x_phase, residual_phase = (
         [number % grain for number in (start(tensor), *(steps[index] for _, steps in dims))]
         for index, tensor in enumerate(tensors)
-    ]
-    if phases[2] != phases[0]:
+    )
+    if residual_phase != out_phase:
         return None
-    if not any([cols % grain, *phases[0], *phases[1], *(start(weight) % grain for weight in weights)]):
+    if not any([cols % grain, *out_phase, *x_phase, *(start(weight) % grain for weight in weights)]):
         return "aligned"
-    return "peeled" if phases[1] == phases[0] and len(dims) < 2 else "skewed"
+    return "peeled" if x_phase == out_phase and len(dims) < 2 else "skewed"
 
 
 def reduction_geometry(out: Tensor, x: Tensor, residual: Tensor | None) -> list[int]:
     """Rows, the divisor of the inner row dimension, each tensor's two byte strides, and the width."""
     tensors = (out, x, out if residual is None else residual)
-    (batch, outer), (heads, inner) = padded(row_dims(tensors), 2, 3)
+    (batch, outer), (heads, inner) = padded(row_dims(tensors), count=2, tensors=3)
     strides = [
         steps[index] * tensor.itemsize for index, tensor in enumerate(tensors) for steps in (outer, inner)
     ]
-    return [batch * heads, *divisor(heads, 32), *strides, x.shape[-1]]
+    return [batch * heads, *divisor(heads, bits=32), *strides, x.shape[-1]]
 
 
 def broadcast_dims(shape: Sequence[int], inputs: Sequence[Tensor]) -> Dims:

@@ -17,7 +17,9 @@ from tuner.spec.operator import Case, Tensors
 from tuner.spec.problem import Problem
 
 
-def _moved(make: Callable[..., Tensor], shape: tuple[int, ...], dtype: torch.dtype, offset: int) -> Tensor:
+def _at_offset(
+    make: Callable[..., Tensor], shape: tuple[int, ...], dtype: torch.dtype, offset: int
+) -> Tensor:
     """A contiguous tensor that starts `offset` elements into its buffer."""
     return make((math.prod(shape) + offset,), dtype)[offset:].view(shape)
 
@@ -37,8 +39,9 @@ def reduction_case(variant: Variant, problem: Problem, scenario: str, tensors: T
     skew = int(problem["alignment"] == "skewed")
 
     def filled(name: str, offset: int, own: bool) -> Tensor:
-        values = _moved(partial(tensors.normal, name), shape, dtype, offset)
-        return _moved(tensors.output, shape, dtype, offset).copy_(values) if own else values
+        """Seeded tensors are shared between cases, so one that will be changed must be the case's `own`."""
+        values = _at_offset(partial(tensors.normal, name), shape, dtype, offset)
+        return _at_offset(tensors.output, shape, dtype, offset).copy_(values) if own else values
 
     x = filled("x", offset + skew, own=variant.in_place or extreme)
     if extreme:
@@ -49,22 +52,22 @@ def reduction_case(variant: Variant, problem: Problem, scenario: str, tensors: T
         if variant.statistic == "softmax":
             x[2::3, : cols - 1 - cols // 8] = -math.inf
     args: dict[str, Any] = {"x": x, "eps": 1e-6, "pdl": not extreme}  # A call uses PDL by default.
-    for name in ("weight", "bias")[: variant.weights]:
-        args[name] = _moved(
+    for name in variant.weight_names:
+        args[name] = _at_offset(
             partial(tensors.normal, name), (cols,), torch_dtype(problem["weight_dtype"]), skew
         )
     out_dtype = torch_dtype(problem.get("out_dtype", problem["dtype"]))
     if not variant.in_place:
-        args["out"] = _moved(tensors.output, shape, out_dtype, offset)
+        args["out"] = _at_offset(tensors.output, shape, out_dtype, offset)
     if variant.add:
         args["residual"] = filled("residual", offset + skew * variant.in_place, own=True)
     if variant.quant and extreme:
         args["scale_value"] = 2 / torch.finfo(out_dtype).max
     elif variant.quant:
         args["scale"] = x.new_full((1,), 16 / torch.finfo(out_dtype).max, dtype=torch.float32)
-    outputs = ("x" if variant.in_place else "out", "residual")[: 1 + variant.add]
-    in_place = tuple(name for name in outputs if name != "out")
-    return Case(args, outputs, in_place, _work(args, in_place), ReductionArguments)
+    in_place = tuple(name for name in variant.outputs if name != "out")
+    work = _work(args, twice=in_place)
+    return Case(args, variant.outputs, in_place, work=work, record=ReductionArguments)
 
 
 def rope_case(problem: Problem, tensors: Tensors) -> Case:
@@ -75,7 +78,9 @@ def rope_case(problem: Problem, tensors: Tensors) -> Case:
     args = {
         "interleaved": problem["interleaved"],
         "out": tensors.output(shape, dtype),
-        "x": _moved(partial(tensors.normal, "x"), shape, dtype, problem["align"] % (16 // dtype.itemsize)),
+        "x": _at_offset(
+            partial(tensors.normal, "x"), shape, dtype, problem["align"] % (16 // dtype.itemsize)
+        ),
         **{name: tensors.normal(name, (tokens, problem["rotated"] // 2), table) for name in ("cos", "sin")},
     }
     return Case(args, ("out",), work=_work(args), record=ROPE_SIGNATURE.call)
@@ -91,7 +96,7 @@ def elementwise_case(problem: Problem, tensors: Tensors) -> Case:
     for index, (name, access) in enumerate(operands):
         make, dtype = partial(tensors.normal, f"x{index}"), torch_dtype(name)
         if access in ("dense", "offset"):
-            tensor = _moved(make, (rows, cols), dtype, int(access == "offset"))
+            tensor = _at_offset(make, (rows, cols), dtype, int(access == "offset"))
         elif access == "sliced":
             tensor = make((rows, cols + 8), dtype)[:, :cols]
         else:

@@ -75,10 +75,8 @@ class Reduction(_RowOperator):
         from tuner.kernels.rows.reference import normalized
 
         h = args["x"].float() + args["residual"] if self.variant.add else args["x"].float()
-        results = {
-            "x" if self.variant.in_place else "out": normalized(self.variant, h, ReductionArguments(**args))
-        }
-        return results | {"residual": h} if self.variant.add else results
+        result = normalized(self.variant, h, ReductionArguments(**args))
+        return dict(zip(self.variant.outputs, (result, h), strict=False))
 
     def baseline(self, problem: Problem, device: Device) -> Launch:
         from tuner.kernels.rows import stock

@@ -1,6 +1,6 @@
 """The definitions of the row operators, in float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,14 @@ from torch.nn import functional
 from tuner.kernels.rows import expression
 from tuner.kernels.rows.variants import Variant
 
+
+def _as_number(compare: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    return compare(a, b).float()
+
+
 FUNCTIONS: dict[str, Any] = {
     **{name: getattr(torch, name) for name in expression.ARITY},
-    **{
-        name: partial(lambda test, a, b: test(a, b).float(), getattr(torch, name))
-        for name in ("lt", "le", "eq")
-    },
+    **{name: partial(_as_number, getattr(torch, name)) for name in expression.COMPARISONS},
     "where": lambda test, a, b: torch.where(test > 0, a, b),
 }
 

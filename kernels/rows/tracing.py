@@ -9,7 +9,7 @@ from numbers import Real
 from types import BuiltinFunctionType
 from typing import Any
 
-from tuner.kernels.rows.expression import ARITY
+from tuner.kernels.rows.expression import ARITY, COMPARISONS
 from tuner.spec.errors import InputError
 
 
@@ -87,7 +87,7 @@ def _gelu(a: Any, approximate: str = "none") -> Any:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_step, name) for name in ARITY},
-    **{name: partial(_step, name, boolean=True) for name in ("lt", "le", "eq")},
+    **{name: partial(_step, name, boolean=True) for name in COMPARISONS},
     "add": _add,
     "mul": lambda a, b: _step("mul", a, b, boolean=_booleans(a, b)),
     "gt": lambda a, b: _step("lt", b, a, boolean=True),

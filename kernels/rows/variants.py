@@ -24,5 +24,16 @@ class Variant:
         return {"softmax": 0, "rms": 1, "layer": 2}[self.statistic]
 
     @property
+    def weight_names(self) -> tuple[str, ...]:
+        return ("weight", "bias")[: self.weights]
+
+    @property
     def in_place(self) -> bool:
+        """Whether the result replaces `x`."""
         return self.add and not self.quant
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The arguments that it writes: the result, and then any new residual."""
+        result = "x" if self.in_place else "out"
+        return (result, "residual") if self.add else (result,)

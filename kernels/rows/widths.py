@@ -1,6 +1,6 @@
 """The widths that share a bucket and a binary.
 
-A norm has the width of its weights, so each width is apart. A softmax may run over a length that grows at
+A norm has the width of its weights, so each has its own bucket. A softmax may run over a length that grows at
 every step, so its widths form ranges, and its kernel reads the width at run time.
 """
 
@@ -17,7 +17,7 @@ _PEELED_COLUMNS = 31
 
 
 def width_range(variant: Variant, problem: Problem) -> tuple[int, int]:
-    """The narrowest and the widest. Powers of two are common and need no masks, so each is apart."""
+    """The narrowest and the widest. Powers of two are common and need no masks, so each stands alone."""
     cols, is_aligned = problem["cols"], problem["alignment"] == "aligned"
     if variant.weights or (is_aligned and cols.bit_count() == 1 and cols >= 8):
         return cols, cols
@@ -29,7 +29,7 @@ def width_range(variant: Variant, problem: Problem) -> tuple[int, int]:
 
 
 def _edges(span: int) -> tuple[int, int]:
-    """Past the table lie the vocabularies, with eight ranges to each doubling."""
+    """The edges on either side of a span. Past the table, as for vocabularies, each doubling has eight."""
     if span <= _EDGES[-1]:
         index = bisect_left(_EDGES, span)
         return _EDGES[index - 1], _EDGES[index]

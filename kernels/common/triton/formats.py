@@ -9,6 +9,7 @@ from tuner.kernels.common.triton.memory import at
 
 @triton.constexpr_function
 def per_byte(name):
+    """The values of a format in one byte."""
     return 2 if name.endswith("4") else 1
 
 
@@ -103,6 +104,7 @@ def widen(values, scales, zeros, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
 @triton.jit
 def nearest(values):
     """The nearest whole number, and of two the even one, for values below 2^22."""
+    # Beside 1.5 · 2^23, whose bits these are, the last bit of a float32 is worth 1.
     return (values + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
 
 

@@ -81,10 +81,11 @@ def _quantise_rows(x, out, scale, rows, width, PDL: tl.constexpr):
     tl.store(scale + block, scales, row < rows)
 
 
-def row_quantiser(device: Device, vary: bool, warps: int = 4) -> Callable[[Tensor, Tensor, Tensor], None]:
+def row_quantiser(device: Device, *, vary: bool, warps: int = 4) -> Callable[[Tensor, Tensor, Tensor], None]:
     """A launch that quantises `x` along its rows into `out`, and writes the contiguous `scale`."""
     pdl, matrix = has_pdl(device), strided if has_fp8(device) else strided_bytes
-    program = Program(_quantise_rows, pdl, device, ("x", "out", "width"), vary, pdl, num_warps=warps)
+    hinted = ("x", "out", "width")
+    program = Program(_quantise_rows, pdl, device, hinted=hinted, vary=vary, pdl=pdl, num_warps=warps)
 
     def launch(x: Tensor, out: Tensor, scale: Tensor) -> None:
         blocks = -(-scale.numel() // _BLOCKS_AT_ONCE.value)

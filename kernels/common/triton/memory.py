@@ -9,6 +9,7 @@ from torch import Tensor
 
 
 def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """The tensor, which becomes a pointer, followed by its strides."""
     return None if tensor is None else (tensor, *tensor.stride())
 
 
@@ -36,6 +37,7 @@ def untyped(tensor: Tensor | None) -> tuple[int, int, int, int] | None:
 
 @triton.jit
 def load_untyped(tensor, first_index, last_index, mask, IS_FP16: tl.constexpr):
+    """Values of an `untyped` tensor in float32. Of a vector, give the index as `first_index` and then 0."""
     address, first_stride, last_stride, size = tensor
     address, offset = address.to(tl.int64), first_index.to(tl.int64) * first_stride + last_index * last_stride
     if size == 4:

@@ -63,7 +63,8 @@ class Program:
     """A `triton.jit` function with a value for its last argument, the only one that is a `tl.constexpr`.
 
     The code is specialised on the arguments, and the fields of named tuples, that `hinted` names: on their
-    alignment, and on strides of 1. Unless they `vary`, that is only looked at in the first call.
+    alignment, and on strides of 1. Unless they `vary`, that is only looked at in the first call. `pdl` turns
+    on dependent launch, and `options` go to Triton's compiler.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Program:
         function: Any,
         constant: Any,
         device: Device,
+        *,
         hinted: Collection[str] = (),
         vary: bool = False,
         pdl: bool = False,
@@ -100,7 +102,7 @@ class Program:
         previous = torch.cuda._exchange_device(index)
         try:
             run, stream = binary.run, torch._C._cuda_getCurrentRawStream(index)
-            hooks = (None, None, None)
+            hooks = (None, None, None)  # The launch's metadata, and the hooks before and after it.
             run(blocks, 1, 1, stream, binary.function, binary.packed_metadata, *hooks, *args, self._constant)
         finally:
             torch.cuda._maybe_exchange_device(previous)

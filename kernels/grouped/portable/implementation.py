@@ -49,7 +49,7 @@ class Portable(Implementation):
         if problem["aligned"] and not scaled and "w_list" not in problem and (device.is_cpu or native):
             yield {"method": "grouped"}
         if not any(support.runs_on(device) for support in TRITON_SUPPORT):
-            blocks = [1024, 128] if kind == "wgrad" else [1024] * scaled + [128, 32, 8]
+            blocks = [1024, 128] if kind == "wgrad" else [1024, 128, 32, 8] if scaled else [128, 32, 8]
             yield from grid(method=["padded"], block=blocks)
 
     def cost(self, config: Config, problem: Problem, device: Device) -> float:

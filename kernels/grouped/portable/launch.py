@@ -1,4 +1,7 @@
-"""A method yields x·wᵀ in pieces, as (rows, product); the rest is shared."""
+"""The launches of the products in plain PyTorch.
+
+Each method yields x·wᵀ in pieces, as (rows, product), and the reference's epilogue finishes them.
+"""
 
 from collections.abc import Iterator
 from typing import Any

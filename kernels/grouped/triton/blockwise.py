@@ -96,12 +96,13 @@ def _of_rows(matrix, sources, live, depth, last, PER: tl.constexpr, plan: tl.con
 @triton.jit
 def _of_weights(tensor, call, expert, column, depth, last, PER: tl.constexpr, plan: tl.constexpr):
     """A step's part of the weights, their scales or their zero points, with the packed dimension last."""
-    pointer = tensor[0] + expert.to(tl.int64) * tensor[1]
+    pointer, expert_stride, row_stride, depth_stride = tensor
+    pointer += expert.to(tl.int64) * expert_stride
     if plan.w_major == "k" or plan.format == "int8":
         rows, exists = weights.rows_of(column, tl.arange(0, plan.tile_n), call.n, plan)
-        tile = _of_rows((pointer, tensor[2], tensor[3]), rows, exists, depth, last, PER, plan)
+        tile = _of_rows((pointer, row_stride, depth_stride), rows, exists, depth, last, PER, plan)
     else:
-        steps, turned = depth + tl.arange(0, plan.tile_k), (pointer, tensor[3], tensor[2])
+        steps, turned = depth + tl.arange(0, plan.tile_k), (pointer, depth_stride, row_stride)
         tile = _load(turned, steps, steps < last, column, call.n, plan.tile_n, PER, plan.ragged_n, plan)
     return tile
 
@@ -124,10 +125,10 @@ def _load(
         mask &= (
             items < (tl.multiple_of(left, 32 // PER) if plan.aligned and PER <= 4 and PER > 1 else left)
         )[None, :]
-    pointer = matrix[0]
+    pointer, row_stride, item_stride = matrix
     if UNIT == PER:
-        pointer += tl.cast(first // WIDTH * (WIDTH // UNIT), tl.int64) * matrix[2]
+        pointer += tl.cast(first // WIDTH * (WIDTH // UNIT), tl.int64) * item_stride
     else:
         items = (first + items * UNIT) // PER
-    places = rows.to(tl.int64)[:, None] * matrix[1] + items.to(tl.int64)[None, :] * matrix[2]
+    places = rows.to(tl.int64)[:, None] * row_stride + items.to(tl.int64)[None, :] * item_stride
     return tl.load(pointer + places, mask, 0.0)

@@ -9,7 +9,7 @@ from tuner.kernels.grouped.triton.plan import (
     quantises_later,
     resident_blocks,
     shared_bytes,
-    sizes,
+    value_bytes,
 )
 from tuner.spec.config import Config
 from tuner.spec.device import Device
@@ -18,30 +18,30 @@ from tuner.spec.support import capability
 
 _FLOPS = {80: 2.2e6, 90: 5.5e6, 100: 9e6, 103: 9e6, 107: 9e6}
 _OTHER_FLOPS = 1.5e6
-"""Of one multiprocessor in a microsecond, in 16 bits. Only Hopper's was measured."""
+"""The 16-bit operations of one multiprocessor in a microsecond. Only Hopper's were measured."""
 _ON_HOPPER = 4.0
-"""The two models are too rough to choose between kernels, so this factor leaves that to a sweep."""
+"""This model and the Hopper kernel's are too rough to compare, so this factor ranks that kernel first."""
 _WIDENED_VALUES = 4e4
-"""That one multiprocessor widens in a microsecond, going by the count of instructions."""
+"""The values that one multiprocessor widens in a microsecond, going by the count of instructions."""
 
 # Fitted to recordings on Hopper.
 _LAUNCH_US = 5.2
 _L2_BYTES = 78000.0
-"""That reach one multiprocessor in a microsecond."""
+"""The bytes that reach one multiprocessor in a microsecond."""
 _LOAD_POWER = 0.0048
 """Loads that the arithmetic hides still draw power, and so lower the clock."""
 _FP8_TIME = 0.8
-"""Against 16 bits. Scaling each block of K takes most of what FP8 saves."""
+"""FP8's time over that of 16 bits. Scaling each block of K takes most of what it would save."""
 _LATENCY_US = 1.7
 _STEP_US = 0.027
 """What a block's step along K takes beyond its arithmetic."""
 _PROLOGUE_US = 1.8
 _EPILOGUE_US = 2.8e-05
-"""For each value."""
+"""The time to store one value."""
 _SHALLOW = 6.1
-"""A stage of b bytes to a row is slower by this over b, as memory prefers long runs."""
+"""A stage of b bytes to a row adds this over b to the time, as a share, since memory prefers long runs."""
 _NARROW = 1.8
-"""Likewise a tile of few weight rows, which reads x again and again."""
+"""A tile of n weight rows likewise adds this over n, since a narrow one reads x again and again."""
 _RING_US = 0.013
 """For each KiB of shared memory: a block starts later with more loads queued ahead of its first."""
 _TMA_GAIN = 0.043
@@ -49,7 +49,7 @@ _SECOND_PASS_US = 1.1
 
 
 def time_us(kind: str, config: Config, problem: Problem, device: Device) -> float:
-    tile_m, tile_n, (size, w_size) = config["tile_m"], config["tile_n"], sizes(problem)
+    tile_m, tile_n, (size, w_size) = config["tile_m"], config["tile_n"], value_bytes(problem)
     widened = is_widened(problem, device)
     experts, rows, n, depth = problem["experts"], live_rows(problem), problem["n"], problem["k"]
     if kind == "wgrad":

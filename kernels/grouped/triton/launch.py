@@ -35,11 +35,13 @@ from tuner.spec.support import capability
 
 
 def _matrix(problem: Problem, device: Device) -> Callable[[Tensor | None], Any]:
-    return strided_bytes if FORMATS[kinds.weight_format(problem)].scale and not has_fp8(device) else strided
+    """How to pass a tensor that may be in e4m3."""
+    is_scaled = FORMATS[kinds.weight_format(problem)].scale is not None
+    return strided_bytes if is_scaled and not has_fp8(device) else strided
 
 
 def _most_tiles(rows: int, experts: int, height: int) -> int:
-    """Over all routings. Each group may end in a short tile, and so may the rows of no group."""
+    """The most row tiles of any routing. Each group may end in a short tile, as may the rows of no group."""
     return (rows + min(rows, experts + 1) * (height - 1)) // height
 
 
@@ -59,11 +61,11 @@ def _boxes(x: Any, w: Any, gathered: bool, plan: Plan) -> tuple[TensorDescriptor
 
 def _product(kind: str, config: Config, problem: Problem, device: Device) -> Callable[..., None]:
     """A launch of the main loop, which writes to `out` and `out_scale` in place of the record's."""
-    plan, tma = make_plan(kind, config, problem, device, has_pdl(device)), config["tma"]
+    plan, tma = make_plan(kind, config, problem, device, pdl=has_pdl(device)), config["tma"]
     experts, n = problem["experts"], problem["k" if kind == "wgrad" else "n"]
     k = problem["k"]
     column_tiles, matrix = -(-n // (plan.parts * plan.tile_columns)), _matrix(problem, device)
-    scales = ("x_scale", "w_scale", "w_zero") * (plan.format not in (None, "int8"))
+    scales = strides.block_scales({"format": plan.format})
     hinted = (*strides.MATRICES, *scales, "n", "rows" if kind == "wgrad" else "k")
     starts_of = listed.starts(device) if "w_list" in problem else None
     # Triton divides the stages between a load of indices and the loads that use them.
@@ -73,7 +75,9 @@ def _product(kind: str, config: Config, problem: Problem, device: Device) -> Cal
         # Left alone, the compiler often takes the registers of a further block.
         threads = 32 * config["warps"] * resident_blocks(config, problem, device)
         options["maxnreg"] = min(255, max(128, 65536 // threads // 8 * 8))
-    product = Program(kernel.product, plan, device, hinted, not problem["aligned"], plan.pdl, **options)
+    product = Program(
+        kernel.product, plan, device, hinted=hinted, vary=not problem["aligned"], pdl=plan.pdl, **options
+    )
 
     def multiply(args: Arguments, out: Tensor, out_scale: Tensor | None) -> None:
         w, w_starts = (args.w[0][None], starts_of(args.w)) if starts_of else (args.w, None)
@@ -87,7 +91,7 @@ def _product(kind: str, config: Config, problem: Problem, device: Device) -> Cal
         else:
             row_tiles = _most_tiles(rows, experts, plan.tile_m)
         sums = None if args.dprob is None else args.dprob.new_empty((column_tiles, rows))
-        call = kernel.Call(  # So many keywords would cost a microsecond.
+        call = kernel.Call(  # Naming every field would cost a microsecond for each call.
             matrix(x),
             matrix(w),
             strided(args.preact),
@@ -123,13 +127,15 @@ def _second_pass(problem: Problem, device: Device) -> Callable[[Arguments, Tenso
     """A launch that makes the quantised results from the unrounded one."""
     experts, vary, matrix = problem["experts"], not problem["aligned"], _matrix(problem, device)
     if problem["dtype"] in ROW_FORMATS:
-        quantise_blocks = block_quantiser(problem["dtype"], device, vary)
+        quantise_blocks = block_quantiser(problem["dtype"], device, vary=vary)
         return lambda args, values: quantise_blocks(QuantiserArguments(values, args.out, args.out_scale))
     if not (problem["columnwise"] or problem["amax"]):
-        quantise_rows = row_quantiser(device, vary)
+        quantise_rows = row_quantiser(device, vary=vary)
         return lambda args, values: quantise_rows(values, args.out, args.out_scale)
     hinted = (*strides.MATRICES, "unrounded", "width")
-    by_groups = Program(quantise.by_groups, searched_experts(problem), device, hinted, vary, num_warps=8)
+    by_groups = Program(
+        quantise.by_groups, searched_experts(problem), device, hinted=hinted, vary=vary, num_warps=8
+    )
 
     def launch(args: Arguments, values: Tensor) -> None:
         if args.columnwise is not None:

@@ -11,7 +11,7 @@ from tuner.spec.problem import Problem
 from tuner.spec.support import capability
 
 SEARCHED_EXPERTS = (256, 1024)
-"""The offsets that a block reads at a time: the first, if that covers them all."""
+"""How many offsets a block reads at a time: the smaller number if that covers all experts."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Plan:
     scale_stages: int | None
     """If given, FP8 scales are loaded ahead like the operands, which pays where they are gathered."""
     format: str | None
-    """That of the weights, if their blocks lie within a row."""
+    """The format of the weights, if their blocks lie within a row."""
     block: int
     """The values of such a block."""
     per_item: int
@@ -65,16 +65,18 @@ class Plan:
     pdl: bool
 
 
-def sizes(problem: Problem) -> tuple[float, float]:
+def value_bytes(problem: Problem) -> tuple[float, float]:
     """The bytes of a value of x, and of w."""
     return FORMATS[problem["dtype"]].bits / 8, FORMATS[weight_format(problem)].bits / 8
 
 
 def is_native(problem: Problem, device: Device) -> bool:
+    """Whether the tensor cores apply the block scales themselves, as Blackwell's do."""
     return problem["dtype"] in ("mxfp8", "mxfp4", "nvfp4") and capability(device.arch) >= 100
 
 
 def is_widened(problem: Problem, device: Device) -> bool:
+    """Whether the kernel turns quantised values to 16 bits before it multiplies them."""
     return (
         weight_format(problem) in ROW_FORMATS
         and problem["dtype"] != "int8"
@@ -88,7 +90,8 @@ def multiplies_from_shared_memory(device: Device) -> bool:
 
 
 def searched_experts(problem: Problem) -> int:
-    return SEARCHED_EXPERTS[problem["experts"] > SEARCHED_EXPERTS[0]]
+    few, many = SEARCHED_EXPERTS
+    return few if problem["experts"] <= few else many
 
 
 def tile_columns(kind: str, config: Config, problem: Problem) -> int:
@@ -108,7 +111,7 @@ def quantises_later(kind: str, config: Config, problem: Problem) -> bool:
 
 
 def accumulators(config: Config, problem: Problem) -> int:
-    """For each thread. FP8 has a second set, for the products that are not yet scaled."""
+    """The registers of a thread's sums. FP8 has a second set, for the products that are not yet scaled."""
     each = config["tile_m"] * config["tile_n"] // (32 * config["warps"])
     return int(2 * each if problem["dtype"] == "e4m3" else each)
 
@@ -116,7 +119,7 @@ def accumulators(config: Config, problem: Problem) -> int:
 def shared_bytes(config: Config, problem: Problem, device: Device) -> int:
     """Only where the tensor cores read shared memory themselves does the stage in use stay there."""
     in_place = multiplies_from_shared_memory(device)
-    x_size, w_size = sizes(problem)
+    x_size, w_size = value_bytes(problem)
     stage = (config["tile_m"] * x_size + config["tile_n"] * w_size) * config["tile_k"]
     further = config["stages"] * 4 * config["tile_m"] * config["tile_k"] // BLOCK  # for scales
     if is_widened(problem, device):  # Whatever is widened may pass through it again, as may its scales.
@@ -125,7 +128,7 @@ def shared_bytes(config: Config, problem: Problem, device: Device) -> int:
 
 
 def resident_blocks(config: Config, problem: Problem, device: Device) -> int:
-    """That fit on one multiprocessor together, if a thread has 40 registers beside its accumulators."""
+    """The blocks that fit on one multiprocessor, if a thread has 40 registers beside its accumulators."""
     held = accumulators(config, problem) * (1.25 if "parts" in config else 1)
     if is_widened(problem, device):
         held += config["tile_n"] * config["tile_k"] / (32 * config["warps"])

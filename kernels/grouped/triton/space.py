@@ -62,7 +62,7 @@ _WIDENED_TILES = {
 # Blackwell's block-scaled instructions need 128 weight rows, and the scales of at least 128 values.
 _NATIVE_TILES = {(tile_m, 128, 4 + 4 * (tile_m > 64)): (128, 256) for tile_m in (16, 32, 64, 128, 256)}
 _TMA_BYTES, _TMA_ROWS = 96 << 20, 4096
-"""Its descriptors double the host's time for a launch, so a call must reach one of these sizes."""
+"""TMA descriptors double the host's time for a launch, so a call needs so many bytes of weights, or rows."""
 
 
 def _may_use_tma(kind: str, tile_m: int, problem: Problem, device: Device) -> bool:
@@ -106,6 +106,12 @@ def _tiles(problem: Problem, device: Device) -> Mapping[tuple[int, int, int], Se
     return {tile: [8 * depth // bits for depth in depths] for tile, depths in _TILES.items()}
 
 
+def _short_tiles(kind: str, tile_m: int) -> list[bool]:
+    if kind == "wgrad" or tile_m < 64:
+        return [False]
+    return [True] if tile_m > 64 else [False, True]
+
+
 def configs(kind: str, problem: Problem, device: Device) -> Iterator[Config]:
     group_rows = problem["n"] if kind == "wgrad" else live_rows(problem) / problem["experts"]
     for (tile_m, tile_n, warps), depths in _tiles(problem, device).items():
@@ -118,20 +124,17 @@ def configs(kind: str, problem: Problem, device: Device) -> Iterator[Config]:
             warps=[warps],
             # AMD's pipelines go through registers, where a deep one does harm.
             stages=(2, 3) if device.is_amd else (3, 4, 6) if tile_m == 16 else (3, 4),
-            short_tiles=[False]
-            if kind == "wgrad" or tile_m < 64
-            else [True]
-            if tile_m > 64
-            else [False, True],
+            short_tiles=_short_tiles(kind, tile_m),
             tma=[False, True] if _may_use_tma(kind, tile_m, problem, device) else [False],
         )
         for config in candidates:
-            if _is_legal(kind, config, problem, device):
-                yield config
-                doubled = {**config, "parts": 2}
-                if (
-                    problem.get("out_dtype") == "e4m3"
-                    and tile_m > 16
-                    and quantises_in_tile(kind, doubled, problem)
-                ):
-                    yield doubled
+            if not _is_legal(kind, config, problem, device):
+                continue
+            yield config
+            doubled = {**config, "parts": 2}
+            if (
+                problem.get("out_dtype") == "e4m3"
+                and tile_m > 16
+                and quantises_in_tile(kind, doubled, problem)
+            ):
+                yield doubled

@@ -1,1 +1,1 @@
-"""The CuTe DSL kernels. They take addresses, and `offsets` as the tensor that names the device and stream."""
+"""The sort and the combine in CuTe DSL."""

@@ -9,7 +9,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 from tuner.kernels.common.pdl import follow_previous_kernel
 from tuner.kernels.common.vectors import TYPES, choose, items, load_once, pack, store, vector, when
-from tuner.kernels.moe.gpu.sort import array, fake_offsets
+from tuner.kernels.moe.gpu.arguments import array, fake_offsets
 
 
 @cute.jit
@@ -36,7 +36,7 @@ def build(top_k: int, cols: int, dtype: str, threads: int, vectors: int, pdl: bo
         block = Uint32(cute.arch.block_idx()[0])
         token = Int64(block // strips)
         first = Int32(block % strips) * strip + cute.arch.thread_idx()[0] * vec
-        if pdl:
+        if pdl:  # If `early`, the previous kernel writes only `y`, so the routing is read before the wait.
             when(early == 0, follow_previous_kernel)
         live_rows = Uint32(offsets[offsets.shape[0] - 1])
         rows = [array(rows_at + 4 * top_k * token, Uint32, top_k)[k] for k in range(top_k)]
@@ -77,4 +77,5 @@ def build(top_k: int, cols: int, dtype: str, threads: int, vectors: int, pdl: bo
         )
 
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    return launch, [fake_offsets(), (Int64(0),) * 4, *[Int32(0)] * 3, stream]
+    addresses, weight_size, early, tokens = (Int64(0),) * 4, Int32(0), Int32(0), Int32(0)
+    return launch, [fake_offsets(), addresses, weight_size, early, tokens, stream]

@@ -8,25 +8,23 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint32, Uint64, cute, range_constexpr
-from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+from cutlass.cute.runtime import make_fake_stream
 
 from tuner.kernels.common.pdl import follow_previous_kernel
 from tuner.kernels.common.vectors import choose
 from tuner.kernels.common.warp import running_sum
+from tuner.kernels.moe.gpu.arguments import array, fake_offsets
 
 _LOADS_IN_FLIGHT = 8
 
 
 class Sort(NamedTuple):
+    """What a binary is compiled for."""
+
     experts: int
     top_k: int
     index_dtype: str
     warps: int
-
-
-def array(address: Int64, dtype: Any, length: Any) -> cute.Tensor:
-    pointer = cute.make_ptr(dtype, address, cute.AddressSpace.gmem, assumed_align=dtype.width // 8)
-    return cute.make_tensor(pointer, cute.make_layout(length))
 
 
 def _fetch(index: cute.Tensor, slot: Int32) -> Any:
@@ -34,17 +32,17 @@ def _fetch(index: cute.Tensor, slot: Int32) -> Any:
     return index[cutlass.min(slot, index.shape - 1)]
 
 
-def _bin(s: Sort, expert: Any) -> Int32:
-    unsigned = Uint64 if s.index_dtype == "int64" else Uint32
-    return choose(unsigned(expert) < unsigned(s.experts), Int32(expert), s.experts)
+def _bin(sort: Sort, expert: Any) -> Int32:
+    unsigned = Uint64 if sort.index_dtype == "int64" else Uint32
+    return choose(unsigned(expert) < unsigned(sort.experts), Int32(expert), sort.experts)
 
 
 @cute.jit
 def _count(
-    s: Constexpr[Sort], index: cute.Tensor, table: cute.Tensor, first: Int32, span_bits: Int32
+    sort: Constexpr[Sort], index: cute.Tensor, table: cute.Tensor, first: Int32, span_bits: Int32
 ) -> None:
     """Column 0 counts the slots of earlier blocks, the next ones each warp's, and the last the rest."""
-    thread, threads = cute.arch.thread_idx()[0], 32 * s.warps
+    thread, threads = cute.arch.thread_idx()[0], 32 * sort.warps
     # The first load runs while the table is cleared.
     ahead = index.iterator + min(thread, index.shape - 1)
     cute.arch.inline_ptx("prefetch.global.L1 [{$r0}];", read_only_args=[ahead.toint()])
@@ -58,49 +56,49 @@ def _count(
         experts = [_fetch(index, start + turn * threads) for turn in range(_LOADS_IN_FLIGHT)]
         for turn in range_constexpr(_LOADS_IN_FLIGHT):
             slot = start + turn * threads
-            column = max(min(((slot - first) >> span_bits) + 1, s.warps + 1), 0)
-            cell = table.iterator + table.layout((_bin(s, experts[turn]), column))
+            column = max(min(((slot - first) >> span_bits) + 1, sort.warps + 1), 0)
+            cell = table.iterator + table.layout((_bin(sort, experts[turn]), column))
             if slot < index.shape:
                 cute.arch.atomic_add(cell, Int32(1), sem="relaxed", scope="cta")
     cute.arch.sync_threads()
 
 
 @cute.jit
-def _scan(s: Constexpr[Sort], table: cute.Tensor, offsets: cute.Tensor) -> None:
+def _scan(sort: Constexpr[Sort], table: cute.Tensor, offsets: cute.Tensor) -> None:
     """Turn each warp's counts into the first row that it gives to each bin."""
-    thread, lane, threads = cute.arch.thread_idx()[0], cute.arch.lane_idx(), 32 * s.warps
+    thread, lane, threads = cute.arch.thread_idx()[0], cute.arch.lane_idx(), 32 * sort.warps
     warp = thread >> 5
-    turns = s.experts // threads + 1
-    sums = cute.make_tensor(cute.arch.alloc_smem(Int32, turns * s.warps), (s.warps, turns))
+    turns = sort.experts // threads + 1
+    sums = cute.make_tensor(cute.arch.alloc_smem(Int32, turns * sort.warps), (sort.warps, turns))
     earlier = Int32(0)
     for turn in range_constexpr(turns):
         bin_ = turn * threads + thread
-        counts = cute.make_rmem_tensor(s.warps + 2, Int32)
+        counts = cute.make_rmem_tensor(sort.warps + 2, Int32)
         counts.fill(0)
-        if bin_ <= s.experts:
-            for column in range_constexpr(s.warps + 2):
+        if bin_ <= sort.experts:
+            for column in range_constexpr(sort.warps + 2):
                 counts[column] = table[bin_, column]
-        total = sum([counts[column] for column in range(s.warps + 2)])
+        total = sum([counts[column] for column in range(sort.warps + 2)])
         end = running_sum(total)
         if lane == 31:
             sums[warp, turn] = end
         cute.arch.sync_threads()
-        theirs = sums[min(lane, s.warps - 1), turn]
+        theirs = sums[min(lane, sort.warps - 1), turn]
         end += earlier + cute.arch.warp_redux_sync(choose(lane < warp, theirs, 0), "add")
-        earlier += cute.arch.warp_redux_sync(choose(lane < s.warps, theirs, 0), "add")
-        if bin_ <= s.experts:
+        earlier += cute.arch.warp_redux_sync(choose(lane < sort.warps, theirs, 0), "add")
+        if bin_ <= sort.experts:
             row = end - total
-            for column in range_constexpr(s.warps):
+            for column in range_constexpr(sort.warps):
                 row += counts[column]
                 table[bin_, column + 1] = row
-        if (bin_ < s.experts) & (cute.arch.block_idx()[0] == 0):
+        if (bin_ < sort.experts) & (cute.arch.block_idx()[0] == 0):
             offsets[bin_] = end
     cute.arch.sync_threads()
 
 
 @cute.jit
 def _place(
-    s: Constexpr[Sort],
+    sort: Constexpr[Sort],
     index: cute.Tensor,
     table: cute.Tensor,
     tokens: cute.Tensor,
@@ -113,7 +111,7 @@ def _place(
     begin = first + (warp << span_bits)
     for start in cutlass.range(begin, min(begin + (Int32(1) << span_bits), index.shape), 32):
         slot = start + cute.arch.lane_idx()
-        bin_ = _bin(s, _fetch(index, slot))
+        bin_ = _bin(sort, _fetch(index, slot))
         peers = cute.arch.match_sync(-1, bin_)
         rank = Int32(cute.arch.popc(peers & cute.arch.lanemask_lt()))
         row = table[bin_, warp + 1] + rank
@@ -123,35 +121,33 @@ def _place(
         cute.arch.sync_warp()
         if slot < index.shape:
             rows[slot] = row
-            tokens[row] = Int32(Uint32(slot) // s.top_k)
+            tokens[row] = Int32(Uint32(slot) // sort.top_k)
 
 
 def build(pdl: bool, **params: Any) -> tuple[Any, list[Any]]:
-    s = Sort(**params)
+    sort = Sort(**params)
 
     @cute.kernel
     def moe_sort(offsets: cute.Tensor, addresses: Any, slots: Int32, span_bits: Int32) -> None:
         if cutlass.const_expr(pdl):
             follow_previous_kernel()
-        index = array(addresses[0], Int64 if s.index_dtype == "int64" else Int32, slots)
-        tokens, rows = array(addresses[1], Int32, slots), array(addresses[2], Int32, slots)
-        layout = cute.make_layout((s.experts + 1, s.warps + 2))
+        index_at, tokens_at, rows_at = addresses
+        index = array(index_at, Int64 if sort.index_dtype == "int64" else Int32, slots)
+        tokens, rows = array(tokens_at, Int32, slots), array(rows_at, Int32, slots)
+        layout = cute.make_layout((sort.experts + 1, sort.warps + 2))
         table = cute.make_tensor(cute.arch.alloc_smem(Int32, cute.size(layout)), layout)
-        first = cute.arch.block_idx()[0] * s.warps << span_bits
-        _count(s, index, table, first, span_bits)
-        _scan(s, table, offsets)
-        _place(s, index, table, tokens, rows, first, span_bits)
+        first = cute.arch.block_idx()[0] * sort.warps << span_bits
+        _count(sort, index, table, first, span_bits)
+        _scan(sort, table, offsets)
+        _place(sort, index, table, tokens, rows, first, span_bits)
 
     @cute.jit
     def launch(offsets: cute.Tensor, addresses: Any, slots: Int32, span_bits: Int32, stream: Any) -> None:
-        blocks = ((slots - 1) >> span_bits) // s.warps + 1
+        blocks = ((slots - 1) >> span_bits) // sort.warps + 1
         moe_sort(offsets, addresses, slots, span_bits).launch(
-            grid=(blocks, 1, 1), block=(32 * s.warps, 1, 1), stream=stream, use_pdl=pdl
+            grid=(blocks, 1, 1), block=(32 * sort.warps, 1, 1), stream=stream, use_pdl=pdl
         )
 
     stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    return launch, [fake_offsets(), (Int64(0),) * 3, Int32(0), Int32(0), stream]
-
-
-def fake_offsets() -> Any:
-    return make_fake_tensor(Int32, (cute.sym_int32(),), (1,), assumed_align=4)
+    addresses, slots, span_bits = (Int64(0),) * 3, Int32(0), Int32(0)
+    return launch, [fake_offsets(), addresses, slots, span_bits, stream]

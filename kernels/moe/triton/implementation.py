@@ -68,8 +68,9 @@ class TritonCombine(TritonImplementation):
 
         width, hinted = problem["cols"], ("y", "out", "width")
         column_tiles = -(-width // kernels.COMBINED_COLUMNS.value)
+        # A program keeps the binary of its first call, and the two forms need different ones.
         weighted, unweighted = (
-            Program(kernels.combine, problem["top_k"], device, hinted, num_warps=config["warps"])
+            Program(kernels.combine, problem["top_k"], device, hinted=hinted, num_warps=config["warps"])
             for _ in range(2)
         )
 

@@ -1,4 +1,7 @@
-"""A slot is one of a token's `top_k` choices, and a row is that slot's place once they are sorted."""
+"""The sort and the combine as Triton kernels.
+
+A slot is one of a token's `top_k` choices, and a row is that slot's place once they are sorted by expert.
+"""
 
 import triton
 import triton.language as tl

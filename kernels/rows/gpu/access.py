@@ -49,13 +49,15 @@ def store_inside(
     vec: int,
     col: Any,
     cols: Any,
+    *,
     live: Any = True,
     narrow: bool = True,
     branch: bool = True,
 ) -> None:
     """Store those of `vec` values of `size` bytes, from column `col` on, that lie in columns 0 to `cols`.
 
-    A row is `narrow` if it may be shorter than a vector, so that both its ends may fall in one.
+    A row is `narrow` if it may be shorter than a vector, so that both its ends may fall in one. Without
+    `branch`, the stores at the ends of a wider row are predicated, and not jumped over.
     """
     whole = (col >= 0) & (col + vec <= cols)
     partly = ~whole & (col + vec > 0) & (col < cols) & live
@@ -70,7 +72,7 @@ def store_inside(
         """A row's first or last values, in at most one store of each power of two."""
         first = col < 0
         count = Int32(choose(first, col + vec, cols - col))
-        for run in (4, 2, 1)[vec == 4 :]:
+        for run in (2, 1) if vec == 4 else (4, 2, 1):
             done = count & vec - 2 * run
             at, part = choose(first, vec - run - done, done) * size, words
             while len(part) > 1 and 4 * len(part) > run * size:
@@ -130,7 +132,7 @@ class Reader:
     def align(self, words: Words) -> Words:
         """The vector itself, from what was fetched for it."""
         if self.shifted:
-            for step in (2, 1)[self.piece < 16 :]:
+            for step in (1,) if self.piece < 16 else (2, 1):
                 far = (self.shift & 4 * step) != 0
                 words = [choose(far, b, a) for a, b in zip(words, words[step:], strict=False)]
             if self.size == 2:
@@ -160,4 +162,5 @@ class Reader:
         return pack(cute.full(4 // self.size, value, Float32), self.dtype)[0]
 
     def values(self, words: Words) -> TensorSSA:
+        """The vector in float32, from what was fetched for it."""
         return self.widen(self.align(words))

@@ -11,17 +11,17 @@ from tuner.spec.problem import Problem
 
 _LAUNCH_US = 4.9
 _ISSUE_US = 3.6e-5
-"""For an SM to issue one instruction of one warp."""
+"""The time for an SM to issue one instruction of one warp."""
 _BLOCK_US = 6.2e-4
-"""For the whole GPU to start one block, or to take one block's signal to the next kernel."""
+"""The time for the whole GPU to start one block, or to take one block's signal to the next kernel."""
 _L1_BYTE_US, _L2_BYTE_US = 2.2e-6, 4.3e-6
 _L1_BYTES = 150e3
 _SHARPNESS = 1.4
-"""Limits combine as this norm: the largest rules, and near ones add to it. So each is set low."""
+"""Limits combine as a p-norm with this p. As near ones add to the largest, each is set below its time."""
 
 
 def _instructions(program: Program) -> float:
-    """How many one thread runs."""
+    """The instructions that one thread runs."""
     aligned = program.alignment == "aligned"
     numbers, per_value = {
         "rms": (1, 5.5 + 3 * program.add),
@@ -38,7 +38,7 @@ def _instructions(program: Program) -> float:
 
 
 def _registers(program: Program, words: int) -> float:
-    """How many one thread needs, when a vector of a row is read into so many `words`."""
+    """The registers that one thread needs, when a vector of a row is read into so many `words`."""
     held = words if program.stays_packed else max(words, program.vec)
     edges = sum(map(program.at_edge, range(program.val_n))) * (program.alignment != "aligned")
     weights = min(program.val_n, program.weights_ahead + 1) * program.weight_words

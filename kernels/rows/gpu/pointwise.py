@@ -46,13 +46,13 @@ def _program(
     return launch, access.fake_arguments(access.fake_numbers(addresses), access.fake_numbers(numbers))
 
 
-def _test(compare: Callable[..., Any], a: TensorSSA, b: TensorSSA) -> TensorSSA:
+def _as_number(compare: Callable[..., Any], a: TensorSSA, b: TensorSSA) -> TensorSSA:
     return cute.where(compare(a, b), cute.full_like(a, 1.0), cute.full_like(a, 0.0))
 
 
 _FUNCTIONS: dict[str, Callable[..., TensorSSA]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
-    **{name: partial(_test, getattr(operator, name)) for name in ("lt", "le", "eq")},
+    **{name: partial(_as_number, getattr(operator, name)) for name in expression.COMPARISONS},
     **{name: getattr(cute.math, name) for name in (*expression.MATH, "pow")},
     "div": operator.truediv,
     "positive": lambda a: a,
@@ -81,21 +81,19 @@ def build_elementwise(
                 coordinates.insert(0, coordinate)
             return [element, *coordinates]
 
-        def fetch(base: Int64, kind: Any, access: str) -> Callable[[], TensorSSA]:
+        def fetch(base: Int64, kind: Any, how: str) -> Callable[[], TensorSSA]:
             strides = list(islice(numbers, dims))
 
             def address(element: Int64) -> Int64:
                 return sum(map(operator.mul, place(element), strides), base)
 
-            if access in ("dense", "offset"):
-                reader = Reader(
-                    base, kind, elements, start, vec, "aligned" if access == "dense" else "skewed"
-                )
+            if how in ("dense", "offset"):
+                reader = Reader(base, kind, elements, start, vec, "aligned" if how == "dense" else "skewed")
                 return partial(reader.values, reader.fetch(0, edge=True))
-            if access == "sliced":
+            if how == "sliced":
                 values = load(address(start), kind, vec)
                 return lambda: values
-            if access == "strided":
+            if how == "strided":
                 # The vector lies in two runs of the last dimension at most: walk in from both its ends.
                 reach = cutlass.min(elements - start, vec) - 1
                 left = divisors[-1][0] - place(start)[-1] if divisors else elements
@@ -118,13 +116,15 @@ def build_elementwise(
         return finish
 
     count = 1 + DIVISOR_NUMBERS * (dims - 1) + dims * len(operands)
-    return _program(task, partial(ceil_div, step=vec), thr_n, val_n, 1 + len(operands), count)
+    return _program(
+        task, partial(ceil_div, step=vec), thr_n, val_n, addresses=1 + len(operands), numbers=count
+    )
 
 
 def build_rope(
     cols: int, rotated: int, interleaved: bool, dtype: str, table_dtype: str, thr_n: int, val_n: int, vec: int
 ) -> tuple[Any, tuple[Any, ...]]:
-    """A task is two vectors of one row."""
+    """A task is two vectors of one row. The geometry is that of `geometry.rope_geometry`."""
     kind, table, half = TYPES[dtype], TYPES[table_dtype], rotated // 2
     size, per_row = kind.width // 8, ceil_div(cols, 2 * vec)
     # Otherwise each value's partner has the same place in the task's other vector.
@@ -136,10 +136,10 @@ def build_rope(
         safe = Uint64(cutlass.min(index, rows * per_row - 1))
         row, spot = Int64(safe // per_row), cutlass.Int32(safe % per_row) * vec
         token, head = divide(row, heads)
-        turns = spot < half
+        is_rotated = spot < half
         at = [2 * spot, 2 * spot + vec]
         if pairs_within or not interleaved:
-            at = [choose(turns, spot, at[0]), choose(turns, spot + half, at[1])]
+            at = [choose(is_rotated, spot, at[0]), choose(is_rotated, spot + half, at[1])]
         source = x + token * token_stride + head * head_stride
         values = [load(source + cutlass.min(col, cols - vec) * size, kind, vec) for col in at]
 
@@ -150,31 +150,31 @@ def build_rope(
 
         if pairs_within:
             results = [
-                _turn_pairs(part, *angles(col >> 1, vec // 2)) for part, col in zip(values, at, strict=True)
+                _rotate_pairs(part, *angles(col >> 1, vec // 2)) for part, col in zip(values, at, strict=True)
             ]
         else:
-            results = _turn(*values, *angles(spot, vec))
+            results = _rotate(*values, *angles(spot, vec))
 
         def finish() -> None:
             for col, plain, result in zip(at, values, results, strict=True):
                 if rotated < cols:
                     result = vector(
-                        [choose(turns, a, b) for a, b in zip(items(result), items(plain), strict=True)]
+                        [choose(is_rotated, a, b) for a, b in zip(items(result), items(plain), strict=True)]
                     )
                 wanted = (index < rows * per_row) & (col < cols)
                 vectors.store(out + (row * cols + col) * size, pack(result, kind), vec * size, wanted)
 
         return finish
 
-    return _program(task, lambda rows: rows * per_row, thr_n, val_n, addresses=4, numbers=8)
+    return _program(task, lambda rows: rows * per_row, thr_n, val_n, addresses=4, numbers=5 + DIVISOR_NUMBERS)
 
 
-def _turn(a: Any, b: Any, cos: Any, sin: Any) -> list[Any]:
+def _rotate(a: Any, b: Any, cos: Any, sin: Any) -> list[Any]:
     return [a * cos - b * sin, a * sin + b * cos]
 
 
-def _turn_pairs(values: TensorSSA, cos: TensorSSA, sin: TensorSSA) -> TensorSSA:
+def _rotate_pairs(values: TensorSSA, cos: TensorSSA, sin: TensorSSA) -> TensorSSA:
     numbers = items(values)
     return vector(
-        [n for pair in map(_turn, numbers[::2], numbers[1::2], items(cos), items(sin)) for n in pair]
+        [n for pair in map(_rotate, numbers[::2], numbers[1::2], items(cos), items(sin)) for n in pair]
     )

@@ -47,9 +47,12 @@ class Thread:
         real = [spare, *(choose(row < rows, row, spare) for row in wanted[1:])]
         places = [(0, row) if program.alignment == "peeled" else access.divide(row, heads) for row in real]
         self.outs, xs, self.residuals = (
-            [base + Int64(outer) * strides[at] + Int64(inner) * strides[at + 1] for outer, inner in places]
-            for at, base in ((0, out), (2, x), (4, residual))
+            [base + Int64(outer) * outer_stride + Int64(inner) * inner_stride for outer, inner in places]
+            for base, outer_stride, inner_stride in zip(
+                (out, x, residual), strides[::2], strides[1::2], strict=True
+            )
         )
+        # How many values the output's row starts past the boundary to which vectors are peeled.
         phase = Int32(self.outs[0] >> (TYPES[program.out_dtype].width // 16) & program.peel - 1)
         self.col = (rank * program.thr_n + Int32(thread % program.thr_n)) * program.vec - phase
 
@@ -58,7 +61,7 @@ class Thread:
 
         inputs = [
             (reader(starts[0], program.dtype, program.alignment), starts)
-            for starts in (xs, self.residuals)[: 1 + program.add]
+            for starts in ((xs, self.residuals) if program.add else (xs,))
         ]
         self.sources = [
             [source.beside(starts[row]) for source, starts in inputs] for row in range(program.val_m)
@@ -86,7 +89,7 @@ class Thread:
             # The assembler would put off these loads until the input has landed, and so wait twice.
             early = [words[at] for parts in weights for words in parts for at in range(0, len(words), 4)]
             held = self.hold(0, fetched, after=[*early, gain.bitcast(Int32)] if quant else early)
-            self.write_sums(0, held)  # They travel while the threads meet.
+            self.write_sums(0, held)  # These stores run while the threads exchange their summaries.
             self.write(0, held, scalers(self.summarise(0, held), gain), weights)
             return
 
@@ -96,9 +99,8 @@ class Thread:
             return [statistic.merge(pair, partial(across, 1)) for pair in zip(summaries, fresh, strict=True)]
 
         def emit(turn: Int32, nothing: Int32) -> Int32:
-            start = (
-                program.chunks - 1 - turn
-            ) * width  # backwards: the last chunks are likeliest to be in L2
+            # It goes backwards, as the last chunks are the likeliest to be in L2 still.
+            start = (program.chunks - 1 - turn) * width
             fetched, weights = self.fetch(start), self.first_weights(start)
             held = self.hold(start, fetched)
             self.write_sums(start, held)
@@ -135,7 +137,7 @@ class Thread:
         return self.sources[0][0].mask([Uint32(col + step * at) < cols for at in range(program.vec)])
 
     def hold(self, start: Any, fetched: list[Any], after: Sequence[Int32] = ()) -> Held:
-        """The fetched rows, padded at their edges. They seem to depend on the words in `after`."""
+        """The fetched rows, padded at their edges. To the compiler, they seem to depend on `after`."""
         padding = self.sources[0][0].filled(self.statistic.padding)
         edges = {
             index: self._mask(start, index)
@@ -176,6 +178,7 @@ class Thread:
         return widen_anew
 
     def summarise(self, start: Any, held: Held) -> list[Summary]:
+        """This thread's part of the statistic of each of its rows."""
         program, source = self.program, self.sources[0][0]
         insides = [
             source.widen([source.filled(1.0) & keep for keep in self._mask(start, index)])
@@ -228,7 +231,9 @@ class Thread:
             # Where every warp meets a row's end, a branch skips nothing and stops rows from sharing work.
             branch = program.thr_n > 32 or program.val_m < 4
             col, narrow = self.col + step, program.min_cols < program.vec
-            access.store_inside(address, words, size, program.vec, col, self.cols, live, narrow, branch)
+            access.store_inside(
+                address, words, size, program.vec, col, self.cols, live=live, narrow=narrow, branch=branch
+            )
 
 
 def _gain(scale_at: Int64, scale: Float32) -> Float32:
@@ -278,5 +283,7 @@ def build(capability: int, **params: Any) -> tuple[Any, tuple[Any, ...]]:
             use_pdl=pdl if cutlass.const_expr(has_pdl) else False,
         )
 
-    scalars = (*[Int64(0)] * 6, Float32(0), Float32(0), cutlass.Boolean(False))
-    return launch, access.fake_arguments(*scalars, access.fake_numbers(11))
+    addresses, scale, eps, pdl = access.fake_numbers(6), Float32(0), Float32(0), cutlass.Boolean(False)
+    return launch, access.fake_arguments(
+        *addresses, scale, eps, pdl, access.fake_numbers(8 + DIVISOR_NUMBERS)
+    )

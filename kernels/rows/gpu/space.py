@@ -39,7 +39,7 @@ def reduction_configs(variant: Variant, problem: Problem, device: Device) -> Ite
         thr_n=[1 << power for power in range(11)],
         val_m=[1] if alignment == "skewed" else [1, 2, 4],
     ):
-        vec, cluster, thr_n, val_m = layout.values()
+        vec, cluster, thr_n, val_m = (layout[knob] for knob in ("vec", "cluster", "thr_n", "val_m"))
         vectors = ceil_div(cols + peel_of(cols, vec, alignment) - 1, vec)
         val_n, words = ceil_div(vectors, thr_n * cluster), val_m * row_words(variant, dtype, vec, alignment)
         if thr_n * cluster >= 2 * vectors or val_m > problem["rows"] or (thr_n < 8 and val_n > 2):
