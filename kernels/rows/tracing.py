@@ -62,6 +62,11 @@ def _add(a: Any, b: Any) -> Symbol:
     return _logical("maximum", a, b) if _booleans(a, b) else _step("add", a, b)
 
 
+def _closed(name: str, a: Any, b: Any) -> Symbol:
+    """An operation that makes a boolean of two booleans, as it does in PyTorch."""
+    return _step(name, a, b, boolean=_booleans(a, b))
+
+
 def _power(a: Any, b: Any) -> Symbol:
     if isinstance(b, int | float) and b in (2, 3):
         return _step("mul", a, a if b == 2 else _step("mul", a, a))
@@ -88,13 +93,14 @@ def _gelu(a: Any, approximate: str = "none") -> Any:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_step, name) for name in ARITY},
     **{name: partial(_step, name, boolean=True) for name in COMPARISONS},
+    **{name: partial(_closed, name) for name in ("mul", "maximum", "minimum")},
     "add": _add,
-    "mul": lambda a, b: _step("mul", a, b, boolean=_booleans(a, b)),
+    "where": lambda test, a, b: _step("where", test, a, b, boolean=_booleans(a, b)),
     "gt": lambda a, b: _step("lt", b, a, boolean=True),
     "ge": lambda a, b: _step("le", b, a, boolean=True),
     "ne": lambda a, b: _logical("eq", _step("eq", a, b, boolean=True), False),
     "pow": _power,
-    "square": lambda a: a * a,
+    "square": lambda a: _power(a, 2),
     "reciprocal": lambda a: 1 / a,
     "clamp": _clamp,
     "relu": lambda a: _step("maximum", a, 0),

@@ -78,6 +78,9 @@ FUNCTIONS = [
     lambda a, b: torch.clamp(a, max=0.5).relu() + torch.minimum(a, -b).floor() + b.ceil().where(a > b, a),
     lambda a, b: (1 + a.square()).rsqrt() + b.exp().log1p() - (2 + b.sigmoid()).reciprocal() + (+a) ** 4,
     lambda a, b: b,
+    # A sum of two booleans is their `or`, and each of these but the square gives a boolean.
+    lambda a, b: a * (torch.maximum(a > 0, b > 0) + (a < 1)) + b * (torch.minimum(a > 0, b > 0) | (a < -1)),
+    lambda a, b: a * (torch.where(a > 0, b > 0, True) + (a < 1)) + b * ((a > 0).square() + (b > 0)),
 ]
 
 
