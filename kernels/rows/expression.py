@@ -6,7 +6,9 @@ the result. Comparisons give 1 or 0. Only the operations listed here exist, so a
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from ctypes import c_float
 from functools import lru_cache
+from math import inf, isfinite
 from typing import Any
 
 from tuner.kernels.rows.variants import DTYPES
@@ -57,11 +59,13 @@ def _term(word: str, steps: int) -> Term:
     if match and int(match[2]) < (MAX_INPUTS if match[1] == "x" else steps):
         return match[1], int(match[2])
     try:
-        return float(word)
+        value = float(word)
     except ValueError:
         raise InputError(
             f"{word!r:.60} in fn is not an input (x0 to x{MAX_INPUTS - 1}), an earlier step or a number"
         ) from None
+    # As in PyTorch's arithmetic, a number beyond float32 counts as infinite.
+    return value if isfinite(c_float(value).value) else value * inf
 
 
 def canonical(text: str) -> str:

@@ -131,6 +131,11 @@ def _operators(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return (lambda *terms: function(*terms)), (lambda a, b: function(b, a))
 
 
+def _lacking(name: str) -> Callable[..., Any]:
+    """An operator that is refused with the list of functions."""
+    return lambda *terms: _apply(name)
+
+
 class Symbol:
     """Stands for a tensor: it takes Python's operators, PyTorch's functions, and those as methods."""
 
@@ -151,6 +156,9 @@ class Symbol:
     __eq__, __ne__ = _operators("eq")[0], _operators("ne")[0]
     __neg__, __pos__ = _operators("neg")[0], _operators("positive")[0]
     __abs__, __invert__ = _operators("abs")[0], _operators("logical_not")[0]
+    __floordiv__ = __rfloordiv__ = _lacking("//")
+    __mod__ = __rmod__ = _lacking("%")
+    __xor__ = __rxor__ = _lacking("^")
 
     def __bool__(self) -> bool:
         raise InputError("fn branches on a value: use torch.where, torch.maximum or torch.minimum")

@@ -145,6 +145,8 @@ def test_nan_passes_through_maximum(device):
         (lambda a: math.exp(a), "not those of math"),
         (lambda a: a.sum(), "uses sum"),
         (torch.lgamma, "uses lgamma"),
+        (lambda a: a // 2, "uses //"),
+        (lambda a: 3 % a, "uses %"),
         (lambda a: a * torch.ones(4), "pass every tensor"),
         (lambda a: torch.add(a, a, alpha=2), "options"),
         (lambda a: a & a, "comparisons only"),
@@ -155,6 +157,11 @@ def test_nan_passes_through_maximum(device):
 def test_a_function_that_cannot_be_traced_is_refused(fn, message):
     with pytest.raises(InputError, match=message):
         ops.elementwise(fn, torch.ones(4))
+
+
+def test_a_number_beyond_float32_is_infinite(where):
+    x = torch.tensor([2.0, -2.0], device=where)
+    assert ops.elementwise(lambda a: a * -1e300, x).tolist() == [-math.inf, math.inf]
 
 
 def test_elementwise_names_bad_tensors():
