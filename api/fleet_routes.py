@@ -64,7 +64,7 @@ def add_fleet_routes(app: FastAPI, catalog: Catalog) -> None:
 
         def write(out: IO[bytes]) -> None:
             only = {"op": op, "arch": arch, "gpu": gpu, "exact": exact}
-            transfer.export(database, lambda text: out.write(text.encode()), trials, False, None, **only)
+            transfer.export(database, lambda text: out.write(text.encode()), trials=trials, **only)
 
         return _spooled(write, "application/json", accept_encoding)
 

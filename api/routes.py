@@ -1,17 +1,20 @@
 """The JSON endpoints."""
 
+from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from tuner.api import schemas
 from tuner.api.catalog import Catalog
 from tuner.api.intake import Intake
 from tuner.api.metrics import Metrics
-from tuner.db import misses, transfer
+from tuner.db import misses
 from tuner.db.documents import Merged, Name, Results
+from tuner.db.merging import merge
 from tuner.runtime.devices import find_device
 from tuner.runtime.staleness import provenances_here
 from tuner.spec.choice import MAX_CALLS
@@ -59,21 +62,34 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": schemas.Error} for status in (401, 403, 422, *statuses)}
 
 
+class _DirectRoute(APIRoute):
+    """For an endpoint that takes the request and returns a response, so that FastAPI has nothing to add.
+
+    Its usual handler would parse the query string a second time, even though no parameter is declared.
+    """
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint
+
+
 def add_routes(app: FastAPI, catalog: Catalog, metrics: Metrics) -> None:
     """Lookups and snapshots are encoded once and sent as bytes; their models are there for OpenAPI."""
     intake = Intake(catalog.database)
 
-    @app.get(
-        "/v1/lookup",
-        response_model=schemas.ChoiceData,
-        responses=errors(404),
-        openapi_extra={"parameters": _LOOKUP_PARAMETERS},
-    )
     async def lookup(request: Request) -> Response:
         """The config for one problem on one device."""
         source, body = catalog.view.answer_query(request.scope["query_string"])
         metrics.lookups(source).inc()
         return Response(body, media_type=_JSON)
+
+    app.router.add_api_route(
+        "/v1/lookup",
+        lookup,
+        response_model=schemas.ChoiceData,
+        responses=errors(404),
+        openapi_extra={"parameters": _LOOKUP_PARAMETERS},
+        route_class_override=_DirectRoute,
+    )
 
     @app.post("/v1/lookup", response_model=schemas.Answers, responses=errors(413, 415))
     def lookup_batch(batch: schemas.Queries) -> Response:
@@ -129,7 +145,7 @@ def add_routes(app: FastAPI, catalog: Catalog, metrics: Metrics) -> None:
     @app.post("/v1/results", responses=errors(413, 415, 503))
     def publish(results: Results, host: Host, force: bool = False) -> Merged:
         """Add trials and promote winners, as `tuner import` does. Needs the publish token."""
-        merged = transfer.merge(catalog.database, results, provenances_here, "push", force=force, host=host)
+        merged = merge(catalog.database, results.as_rows(), provenances_here, "push", force=force, host=host)
         catalog.catch_up()
         return merged
 

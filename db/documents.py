@@ -1,7 +1,7 @@
 """Results and misses as JSON: the checked form in which they enter from a file or a request."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, StrictStr, ValidationError
 
@@ -38,7 +38,7 @@ def _ordered(bounds: tuple[int, int]) -> tuple[int, int]:
 
 
 def _finite(final: Final) -> Final:
-    """Its untyped parts may hold a NaN too, which JSON cannot."""
+    """Pydantic refuses NaN only in typed fields. Encoding the untyped parts as JSON refuses it there."""
     canonical([final.points, final.space, [one.config for one in final.finalists]])
     return final
 
@@ -50,6 +50,21 @@ Range = Annotated[tuple[Whole, Whole], AfterValidator(_ordered)]
 ConfigData = Annotated[dict[str, Any], _at_most(4000)]
 LiveData = Annotated[dict[str, Any], _at_most(64_000)]
 ProblemData = Annotated[dict[str, StrictBool | Whole | StrictStr], _at_most(1000)]
+
+
+class KeyedRow(NamedTuple):
+    """A checked winner or trial: its key, and the rest as its table stores it."""
+
+    key: Key
+    row: dict[str, Any]
+
+
+class ResultRows(NamedTuple):
+    """`Results` as they are merged. Nested JSON is text here, which takes far less memory than objects."""
+
+    revision: int
+    winners: Sequence[KeyedRow]
+    trials: Sequence[KeyedRow]
 
 
 class Document(BaseModel):
@@ -75,9 +90,10 @@ class Measured(Keyed):
     toolchain: Name
     measured_at: Annotated[float, Field(strict=True, ge=0, le=2**37, description="Seconds since 1970.")]
 
-    def row(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in type(self).model_fields if name not in _KEYED}
-        return {name: _STORED[name](value) if name in _STORED else value for name, value in values.items()}
+    def keyed_row(self) -> KeyedRow:
+        values = ((name, value) for name, value in vars(self).items() if name not in _KEY_FIELDS)
+        row = {name: _TO_TEXT[name](value) if name in _TO_TEXT else value for name, value in values}
+        return KeyedRow(self.key, row)
 
 
 class WinnerData(Measured):
@@ -115,6 +131,10 @@ class Results(Document):
     winners: Annotated[list[WinnerData], Field(fail_fast=True)] = []
     trials: Annotated[list[TrialData], Field(fail_fast=True)] = []
 
+    def as_rows(self) -> ResultRows:
+        winners, trials = ([one.keyed_row() for one in items] for items in (self.winners, self.trials))
+        return ResultRows(self.revision, winners, trials)
+
 
 class Skipped(Keyed):
     reason: str
@@ -133,8 +153,8 @@ class Merged(BaseModel):
     skipped: list[Skipped] = []
 
 
-_KEYED = frozenset(Keyed.model_fields)
-_STORED: dict[str, Callable[[Any], str | None]] = {
+_KEY_FIELDS = frozenset(Keyed.model_fields)
+_TO_TEXT: dict[str, Callable[[Any], str | None]] = {
     "config": canonical,
     "problem": canonical,
     "final": rows.final_text,

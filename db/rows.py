@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, insert, null, select
@@ -15,6 +15,8 @@ from tuner.spec.keys import canonical, exact_text, ranges_text, read_key
 from tuner.spec.records import Final, Finalist, Key, Outcome, Provenance, Trial, Winner
 
 Row = Mapping[Any, Any]
+T = TypeVar("T")
+_BATCH_ROWS = 2000
 MAX_ERROR_CHARS = 20_000
 KEY = [keys.c[name] for name in KEY_COLUMNS]
 
@@ -46,12 +48,37 @@ def matching(**wanted: object) -> list[ColumnElement[bool]]:
 
 _FIND_KEY = select(keys.c.id).where(*(column == bindparam(column.name) for column in KEY))
 _ADD_KEY = insert(keys).returning(keys.c.id)
+_NEIGHBOURS = select(keys.c.id, *KEY).where(
+    *(keys.c[name] == bindparam(name) for name in ("op", "version", "exact"))
+)
 
 
 def key_id(connection: Connection, key: Key) -> int:
     """The id of the key's row, which is added if it is new. Only in a writing transaction."""
     row = key_row(key)
     return connection.scalar(_FIND_KEY, row) or connection.execute(_ADD_KEY, row).scalar_one()
+
+
+def key_ids(connection: Connection, wanted: Iterable[Key]) -> dict[Key, int]:
+    """The same for many keys, with a query for each set of neighbours. New ones are added in their order."""
+    key_rows = {key: key_row(key) for key in dict.fromkeys(wanted)}
+    ids = _neighbours_ids(connection, key_rows.values())
+    if new := [row for row in key_rows.values() if tuple(row.values()) not in ids]:
+        connection.execute(insert(keys), new)
+        ids |= _neighbours_ids(connection, new)
+    return {key: ids[tuple(row.values())] for key, row in key_rows.items()}
+
+
+def _neighbours_ids(connection: Connection, key_rows: Iterable[Row]) -> dict[tuple[Any, ...], int]:
+    """The id of each stored key that differs from one of these at most in sizes or device."""
+    one_of_each = {(row["op"], row["version"], row["exact"]): row for row in key_rows}.values()
+    found = (stored for row in one_of_each for stored in connection.execute(_NEIGHBOURS, row))
+    return {tuple(values): number for number, *values in found}
+
+
+def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Slices that are short enough for one statement to take a parameter for each item."""
+    return (items[start : start + _BATCH_ROWS] for start in range(0, len(items), _BATCH_ROWS))
 
 
 def trial_row(trial: Trial) -> dict[str, Any]:

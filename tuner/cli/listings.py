@@ -53,8 +53,8 @@ class ServiceListing:
         from tuner.search.exchange import fetch
 
         found = defaultdict(list)
-        for trial in fetch(self._service, **wanted).trials:
-            found[trial.key].append(trial_of({**trial.row(), "id": None}))
+        for key, row in fetch(self._service, **wanted).trials:
+            found[key].append(trial_of({**row, "id": None}))
         return {key: trials for key, trials in found.items() if key.bucket.fits(fields)}
 
     def misses(self) -> list[Miss]:

@@ -4,12 +4,14 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from tuner.db import backup, rows, transfer
 from tuner.db.connection import Database
-from tuner.db.documents import Merged, Results, checked, describe
+from tuner.db.documents import KeyedRow, Merged, ResultRows, Results, checked, describe
+from tuner.db.merging import merge
 from tuner.db.sqlite_file import log_files
 from tuner.runtime.files import export_pieces, is_compressed, replacing, writing_export
 from tuner.runtime.staleness import provenances_here
@@ -39,7 +41,7 @@ def export_file(
         _check_target(path, database)
         try:
             with writing_export(path) as write:
-                return transfer.export(database, write, trials, brief, keys, **only)
+                return transfer.export(database, write, trials=trials, brief=brief, wanted=keys, **only)
         except OSError as error:
             raise StorageError(f"cannot write {path}: {error.strerror}") from None
 
@@ -51,10 +53,10 @@ def import_file(path: Path, db: str | None, force: bool) -> Merged:
     except InputError as error:
         raise InputError(f"cannot import {path}: {error}") from None
     with Database(db) as database:
-        return transfer.merge(database, results, provenances_here, "import", rows.storable(path.name), force)
+        return merge(database, results, provenances_here, "import", rows.storable(path.name), force)
 
 
-def fetch(service: Service, **only: str | None) -> Results:
+def fetch(service: Service, **only: str | None) -> ResultRows:
     """A service's standing winners, with its trials."""
     with service.export(**only) as path:
         try:
@@ -66,7 +68,7 @@ def fetch(service: Service, **only: str | None) -> Results:
 def pull(service: Service, db: str | None, force: bool, **only: str | None) -> Merged:
     results = fetch(service, **only)
     with Database(db) as database:
-        return transfer.merge(database, results, provenances_here, "pull", f"from {service.name}", force)
+        return merge(database, results, provenances_here, "pull", f"from {service.name}", force)
 
 
 def pull_buckets(database: Database, service: Service, keys: Collection[Key]) -> None:
@@ -76,8 +78,8 @@ def pull_buckets(database: Database, service: Service, keys: Collection[Key]) ->
     """
     for op, arch, gpu, exact in {(key.op, key.arch, key.gpu, exact_text(key.bucket)) for key in keys}:
         found = fetch(service, op=op, arch=arch, gpu=gpu, exact=exact)
-        results = Results(winners=[one for one in found.winners if one.key in keys], trials=found.trials)
-        transfer.merge(database, results, provenances_here, "pull", f"from {service.name}", force=True)
+        results = found._replace(revision=0, winners=[one for one in found.winners if one.key in keys])
+        merge(database, results, provenances_here, "pull", f"from {service.name}", force=True)
 
 
 def push(
@@ -134,16 +136,23 @@ def _check_target(path: Path, source: Service | Database) -> None:
         raise InputError(f"{path} is not a regular file: name one")
 
 
-def _read_results(path: Path) -> Results:
+def _read_results(path: Path) -> ResultRows:
     if is_compressed(path):
         # A small file may unpack to a gigabyte, so its size and then its items are checked with nothing kept.
         deque(export_pieces(path), maxlen=0)
         export.read_document(export_pieces(path), lambda name, items: deque(checked(name, items), maxlen=0))
-    data = export.read_document(export_pieces(path), lambda name, items: list(checked(name, items)))
+    found: dict[str, list[KeyedRow]] = {"winners": [], "trials": []}
+
+    def set_aside(name: str, items: Iterator[Any]) -> list[Any]:
+        """Each item becomes a row at once, and the rest of the document is checked with empty lists."""
+        found[name] = [one.keyed_row() for one in checked(name, items)]
+        return []
+
     try:
-        return Results.model_validate(data)
+        rest = Results.model_validate(export.read_document(export_pieces(path), set_aside))
     except ValidationError as error:
         raise InputError(describe(error.errors())) from None
+    return ResultRows(rest.revision, found["winners"], found["trials"])
 
 
 def _batches(items: Iterable[export.Item]) -> Iterator[str]:
