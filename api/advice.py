@@ -16,7 +16,7 @@ class Advice:
     where: str
     command: str
     unknown_operators: Sequence[str] = ()
-    """Those that the command can tune only where they are installed, or named with --op."""
+    """The operators that the command can tune only where they are installed, or named with --op."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,8 @@ class Adviser:
         return self._on_database(where, command)
 
     def _sweep(self, flag: str, on_cpu: bool, keys: list[Key]) -> Advice:
-        command, models = (
-            ["tuner", "sweep", flag, *["--device", "cpu"] * on_cpu],
-            sorted({key.gpu for key in keys}),
-        )
+        command = ["tuner", "sweep", flag, *(["--device", "cpu"] if on_cpu else [])]
+        models = sorted({key.gpu for key in keys})
         where = f"To tune them, on a host with {'each of ' * (len(models) > 1)}the {', '.join(models)}"
         unknown = sorted(filterfalse(registry.find, {key.op for key in keys}))
         if self.access.publish_token:

@@ -18,7 +18,8 @@ from tuner.api.dashboard import add_pages
 from tuner.api.fleet_routes import add_fleet_routes
 from tuner.api.metrics import Metrics
 from tuner.api.rendering import error_page
-from tuner.api.routes import add_routes, status_of
+from tuner.api.routes import add_routes
+from tuner.api.routing import JSON, status_of
 from tuner.db.documents import describe
 from tuner.db.store import Store
 from tuner.spec.errors import StorageError, TunerError
@@ -87,9 +88,8 @@ class _Gate:
             if scope["method"] == "POST":
                 receive = _limited(receive, body_limit(scope))
         except HTTPException as error:
-            return await _reply(scope, error.status_code, error.detail, error.headers)(
-                scope, receive, counted
-            )
+            refusal = _reply(scope, error.status_code, error.detail, error.headers)
+            return await refusal(scope, receive, counted)
         await self._app(scope, receive, counted)
 
 
@@ -115,7 +115,7 @@ async def _explain(request: Request, error: Exception) -> Response:
         return _reply(request.scope, error.status_code, error.detail, error.headers)
     if isinstance(error, RequestValidationError):
         return _reply(request.scope, 422, describe(error.errors()))
-    if isinstance(error, StorageError):  # Where the database is, clients need not know.
+    if isinstance(error, StorageError):  # Its message says where the database is, which is not for clients.
         logging.getLogger("tuner").warning("%s", error)
         return _reply(request.scope, 503, "the service cannot use its database: its log says why")
     assert isinstance(error, TunerError)
@@ -125,4 +125,4 @@ async def _explain(request: Request, error: Exception) -> Response:
 def _reply(scope: Scope, status: int, detail: str, headers: Any = None) -> Response:
     if scope["method"] == "GET" and not scope["path"].startswith(_FOR_PROGRAMS):
         return error_page(scope["path"], status, detail, headers)
-    return Response(compact({"detail": detail}), status, headers, "application/json")
+    return Response(compact({"detail": detail}), status, headers, JSON)

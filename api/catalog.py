@@ -85,7 +85,9 @@ class Catalog:
             if changes := changes_since(self.database, self._mark):
                 before = self.view.snapshot
                 base = Snapshot() if changes.retired is None else before
-                after = base.advanced(changes.mark[0], changes.added, changes.retired or (), changes.trials)
+                after = base.advanced(
+                    changes.mark.revision, changes.added, changes.retired or (), changes.trials
+                )
                 if outdated := (base is not before or after.failures != before.failures):
                     self._earlier.cache_clear()
                 if outdated or after.revision != before.revision:  # Most trials change no answer.

@@ -69,15 +69,17 @@ def columns(entries: Sequence[Entry]) -> list[Column]:
 
 
 def choose(offered: Sequence[Column], a: str, b: str, gpu: str) -> tuple[Column, Column]:
-    """The columns with these ids. By default the GPU's first, and the one with most other winners for it."""
+    """The columns with these ids.
+
+    By default A is the GPU's first, and B is the one that has a winner of its own in most of A's buckets.
+    """
     by_id = {column.id: column for column in offered}
     first = by_id.get(a) or next((one for one in offered if one.gpu == gpu), max(offered, key=_size))
     own = {(entry.exact, entry.ranges): entry for entry in first.entries}
 
     def rivals(column: Column) -> tuple[int, bool]:
-        return sum(
-            own.get((one.exact, one.ranges), one) != one for one in column.entries
-        ), column is not first
+        differing = sum(own.get((one.exact, one.ranges), one) != one for one in column.entries)
+        return differing, column is not first
 
     return first, by_id.get(b) or max(offered, key=rivals)
 
@@ -90,11 +92,17 @@ def paired(a: Column, b: Column, sizes: Mapping[Entry, float]) -> list[PairedFam
     """The families that both columns have come first."""
     left, right = ({(one.exact, one.ranges): one for one in column.entries} for column in (a, b))
     families = defaultdict(list)
-    for bucket in sorted({*left, *right}, key=lambda bucket: (bucket[0], read_ranges(bucket[1]))):
-        one, other = left.get(bucket), right.get(bucket)
-        key = (left.get(bucket) or right[bucket]).key
-        families[bucket[0]].append(
-            Pair(key, one, other, sizes[one] if one else None, sizes[other] if other else None)
+    for exact, _, ranges in sorted((exact, read_ranges(ranges), ranges) for exact, ranges in {*left, *right}):
+        one, other = left.get((exact, ranges)), right.get((exact, ranges))
+        key = (one or right[exact, ranges]).key
+        families[exact].append(
+            Pair(
+                key,
+                a=one,
+                b=other,
+                a_size=sizes[one] if one else None,
+                b_size=sizes[other] if other else None,
+            )
         )
     found = [PairedFamily(family_label(pairs[0].key), pairs) for pairs in families.values()]
     return sorted(found, key=lambda family: not any(pair.a and pair.b for pair in family.pairs))

@@ -11,7 +11,7 @@ from tuner.api.access import Access
 from tuner.api.advice import Adviser
 from tuner.api.catalog import Catalog, View
 from tuner.api.rendering import Part
-from tuner.api.routes import NO_NUL
+from tuner.api.routing import NO_NUL, RevisionNumber
 from tuner.db import history, misses, workers
 from tuner.db.store import Store
 from tuner.db.workers import SeenWorker, Setback
@@ -19,6 +19,7 @@ from tuner.spec import gpus
 from tuner.spec.choice import Miss
 from tuner.spec.entry import Entry
 from tuner.spec.errors import StorageError, UnknownRevisionError
+from tuner.spec.export import KEY_FIELDS
 from tuner.spec.keys import read_key
 from tuner.spec.records import Key
 from tuner.spec.settings import MAX_REVISION
@@ -26,7 +27,6 @@ from tuner.spec.settings import MAX_REVISION
 _FAMILIES, _PREVIEW, _GROUPS, _REVISIONS, _ROWS = 6, 3, 12, 10, 200
 """How many of each a page lists."""
 Text = Annotated[str, Query(pattern=NO_NUL)]
-Number = Annotated[int | None, Query(ge=0, le=MAX_REVISION)]
 PageNumber = Annotated[int, Query(ge=1)]
 
 
@@ -77,12 +77,18 @@ def add_pages(app: FastAPI, catalog: Catalog, store: Store, access: Access) -> N
         return Adviser(str(url).rstrip("/"), access, store)
 
     def read_fleet() -> _Fleet:
-        reported = misses.stored_misses(store), workers.seen_workers(store), workers.setbacks(store)
-        return _Fleet(True, *reported, misses.reported_calls(store).tuned_share)
+        return _Fleet(
+            known=True,
+            misses=misses.stored_misses(store),
+            workers=workers.seen_workers(store),
+            setbacks=workers.setbacks(store),
+            tuned_share=misses.reported_calls(store).tuned_share,
+        )
 
     @pages.get("/")
     def winners(request: Request, wanted: Scope, page: PageNumber = 1, every: bool = False) -> HTMLResponse:
-        scope = _Scope() if "op" in wanted.fields else wanted  # An operator chooses a group, and hides none.
+        # An address with an operator chooses the group to show in detail, and filters nothing.
+        scope = _Scope() if "op" in wanted.fields else wanted
         view = catalog.view
         groups = [group for group in view.groups if scope.holds(group)]
         chosen = next(filter(wanted.holds, groups), None)
@@ -133,7 +139,11 @@ def add_pages(app: FastAPI, catalog: Catalog, store: Store, access: Access) -> N
 
     @pages.get("/revisions")
     def list_revisions(
-        request: Request, scope: Scope, number: Number = None, before: Number = None, page: PageNumber = 1
+        request: Request,
+        scope: Scope,
+        number: RevisionNumber = None,
+        before: RevisionNumber = None,
+        page: PageNumber = 1,
     ) -> HTMLResponse:
         if number is None:
             found = history.history(store, _REVISIONS + 1, before, **scope.fields)
@@ -161,16 +171,21 @@ def add_pages(app: FastAPI, catalog: Catalog, store: Store, access: Access) -> N
         left, right = comparison.choose(columns, a, b, scope.fields.get("gpu", ""))
         sizes = overview.measured_sizes(store, [*left.entries, *right.entries])
         families = comparison.paired(left, right, sizes) if len(columns) > 1 else []
-        part, (shared, speedup) = Part.of(families, page, _FAMILIES), comparison.overall(families)
-        context = {
-            "op": op,
-            "operators": by_operator,
-            "columns": columns,
-            "a": left,
-            "b": right,
-            "part": part,
-        }
-        return page_of("compare.html", view, **context, families=part.items, shared=shared, speedup=speedup)
+        part = Part.of(families, page, _FAMILIES)
+        shared, speedup = comparison.overall(families)
+        return page_of(
+            "compare.html",
+            view,
+            op=op,
+            operators=by_operator,
+            columns=columns,
+            a=left,
+            b=right,
+            part=part,
+            families=part.items,
+            shared=shared,
+            speedup=speedup,
+        )
 
     @pages.get("/search")
     def bucket(
@@ -185,7 +200,8 @@ def add_pages(app: FastAPI, catalog: Catalog, store: Store, access: Access) -> N
     ) -> HTMLResponse:
         """One bucket: its winner, why that won, and its trials."""
         try:
-            hash(key := read_key(op, version, arch, gpus.model_name(gpu), exact, ranges))
+            key = read_key(op, version, arch, gpus.model_name(gpu), exact, ranges)
+            hash(key)  # This refuses a bucket with nested values.
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             raise HTTPException(404, "this address names no bucket") from None
         view = catalog.view
@@ -202,12 +218,11 @@ def add_pages(app: FastAPI, catalog: Catalog, store: Store, access: Access) -> N
 
 def _stale(groups: list[overview.Group]) -> list[Entry]:
     """In the order that workers take them."""
-    return sorted(
-        (entry for group in groups for entry in group.stale), key=lambda one: (-one.time_us, one[:6])
-    )
+    entries = (entry for group in groups for entry in group.stale)
+    return sorted(entries, key=lambda entry: (-entry.time_us, entry[: len(KEY_FIELDS)]))
 
 
 def _is_known(store: Store, key: Key) -> bool:
-    return history.has_key(store, key) or any(
-        miss.key == key for miss in misses.stored_misses(store, gpu=key.gpu)
-    )
+    if history.has_key(store, key):
+        return True
+    return any(miss.key == key for miss in misses.stored_misses(store, gpu=key.gpu))

@@ -22,6 +22,8 @@ from tuner.spec.keys import canonical, exact_text
 from tuner.spec.labels import counted, fields_text, value_text
 from tuner.spec.records import Finalist, Key, Trial, Winner, first_problem
 
+_MOST_PLOTTED = 500
+
 
 @dataclass(frozen=True)
 class Placing:
@@ -75,16 +77,20 @@ def of_bucket(store: Store, snapshot: Snapshot, key: Key, source_hash: str) -> E
     final = _placings(winner, config_before(store, winner)) if winner else []
     found = _series(store.trials(key), winner)
     return Evidence(
-        entry,
-        [other for other in entries if other != entry],
-        winner,
-        first_problem(winner.final.points) if winner else None,
-        final,
-        _verdict(winner, final) if winner else None,
-        _progress_plot(found[0], key) if found else None,
-        _knobs(found[0]) if found else [],
-        [(one, trial) for one in found for trial in sorted(one.trials, key=lambda t: t.time_us or math.inf)],
+        entry=entry,
+        others=[other for other in entries if other != entry],
+        winner=winner,
+        measured=first_problem(winner.final.points) if winner else None,
+        final=final,
+        verdict=_verdict(winner, final) if winner else None,
+        plot=_progress_plot(found[0], key) if found else None,
+        knobs=_knobs(found[0]) if found else [],
+        trials=[(series, trial) for series in found for trial in sorted(series.trials, key=_time_or_last)],
     )
+
+
+def _time_or_last(trial: Trial) -> float:
+    return trial.time_us or math.inf
 
 
 def _placings(winner: Winner, previous: dict[str, Any] | None) -> list[Placing]:
@@ -133,8 +139,9 @@ def _series(trials: Sequence[Trial], winner: Winner | None) -> list[Series]:
 
 def _progress_plot(one: Series, key: Key) -> Plot | None:
     timed = [(number, trial.time_us) for number, trial in enumerate(one.trials, 1) if trial.time_us]
-    best = list(accumulate(timed, lambda best, point: (point[0], min(best[1], point[1]))))
-    step = 1 + len(timed) // 500
+    best_times = accumulate((time_us for _, time_us in timed), min)
+    best = [(number, time_us) for (number, _), time_us in zip(timed, best_times, strict=True)]
+    step = 1 + len(timed) // _MOST_PLOTTED
     title = f"trial, at {size_label(key, one.problem)}"
     return lay_out({"trials": timed[::step], "best": best[::step]}, title, log_x=False)
 
@@ -162,9 +169,10 @@ def size_label(key: Key, problem: object) -> str:
 
 
 def _same_release(trials: Sequence[Trial], winner: Winner | None) -> set[str]:
-    """The winner's source, and the latest of each implementation but its own.
+    """The source hashes of the winner, and of the latest release of each other implementation.
 
-    Each implementation has a source hash, and two releases of one have tried configs in common.
+    A trial does not name its implementation. But two hashes that have tried a config in common must be
+    releases of the same one.
     """
     tried = defaultdict(set)
     for trial in trials:

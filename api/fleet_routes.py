@@ -8,23 +8,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, Annotated
 
-from fastapi import FastAPI, Header, Query, Response
+from fastapi import FastAPI, Query, Response
 from fastapi.responses import StreamingResponse
 
 from tuner.api import schemas
 from tuner.api.catalog import Catalog
 from tuner.api.packed import accepts_gzip
-from tuner.api.routes import Filter, Host, errors
+from tuner.api.routing import JSON, AcceptEncoding, Filter, Host, RevisionNumber, errors, json_reply
 from tuner.db import backup, history, transfer, workers
 from tuner.db.documents import Results
 from tuner.spec.errors import StorageError
 from tuner.spec.json_stream import PIECE_BYTES
-from tuner.spec.keys import compact
 from tuner.spec.revisions import MAX_LISTED
-from tuner.spec.settings import MAX_REVISION
 
-_AcceptEncoding = Annotated[str, Header(include_in_schema=False)]
 _spooling = threading.Semaphore(4)
+"""Limits how many large replies are being written at once."""
 
 
 def add_fleet_routes(app: FastAPI, catalog: Catalog) -> None:
@@ -33,21 +31,21 @@ def add_fleet_routes(app: FastAPI, catalog: Catalog) -> None:
     @app.get("/v1/history", response_model=schemas.History, responses=errors(503))
     def list_revisions(
         limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 20,
-        before: Annotated[int | None, Query(ge=0, le=MAX_REVISION)] = None,
+        before: RevisionNumber = None,
         op: Filter = None,
         arch: Filter = None,
         gpu: Filter = None,
     ) -> Response:
         """The latest revisions that changed a matching winner, newest first."""
         found = history.history(database, limit, before, op=op, arch=arch, gpu=gpu)
-        return _json({"revisions": [revision.to_json() for revision in found]})
+        return json_reply({"revisions": [revision.to_json() for revision in found]})
 
     @app.post("/v1/rollback", response_model=schemas.RolledBack, responses=errors(404, 413, 415, 503))
     def roll_back(asked: schemas.Rollback, host: Host) -> Response:
         """Make the winners of a revision stand again. Needs the publish token."""
         made = history.rollback(database, asked.revision, host, op=asked.op, arch=asked.arch, gpu=asked.gpu)
         catalog.catch_up()
-        return _json({"made": made and made.to_json()})
+        return json_reply({"made": made and made.to_json()})
 
     @app.get("/v1/results", response_model=Results, responses=errors(503))
     def export(
@@ -58,7 +56,7 @@ def add_fleet_routes(app: FastAPI, catalog: Catalog) -> None:
         exact: Annotated[
             Filter, Query(description="A bucket's exact fields, as compact sorted JSON.")
         ] = None,
-        accept_encoding: _AcceptEncoding = "",
+        accept_encoding: AcceptEncoding = "",
     ) -> Response:
         """What `tuner export` writes."""
 
@@ -66,10 +64,10 @@ def add_fleet_routes(app: FastAPI, catalog: Catalog) -> None:
             only = {"op": op, "arch": arch, "gpu": gpu, "exact": exact}
             transfer.export(database, lambda text: out.write(text.encode()), trials=trials, **only)
 
-        return _spooled(write, "application/json", accept_encoding)
+        return _spooled(write, JSON, accept_encoding)
 
     @app.get("/v1/backup", response_class=StreamingResponse, responses=errors(503))
-    def back_up(accept_encoding: _AcceptEncoding = "") -> Response:
+    def back_up(accept_encoding: AcceptEncoding = "") -> Response:
         """The whole database, as a SQLite file. Needs the publish token."""
 
         def write(out: IO[bytes]) -> None:
@@ -86,10 +84,6 @@ def add_fleet_routes(app: FastAPI, catalog: Catalog) -> None:
         return workers.Granted(claim=workers.check_in(database, report, catalog.up_since))
 
 
-def _json(data: object) -> Response:
-    return Response(compact(data), media_type="application/json")
-
-
 def _spooled(write: Callable[[IO[bytes]], None], media_type: str, accept_encoding: str) -> Response:
     """A large reply goes through a file, so that a slow client holds neither memory nor a transaction."""
     headers = {"Content-Encoding": "gzip"} if accepts_gzip(accept_encoding) else {}
@@ -97,7 +91,7 @@ def _spooled(write: Callable[[IO[bytes]], None], media_type: str, accept_encodin
         with _spooling:
             spool = TemporaryFile()  # noqa: SIM115 - the reply closes it
             if headers:
-                with gzip.GzipFile("", "wb", 1, spool, mtime=0) as packed:
+                with gzip.GzipFile("", "wb", compresslevel=1, fileobj=spool, mtime=0) as packed:
                     write(packed)  # type: ignore[arg-type]
             else:
                 write(spool)

@@ -17,6 +17,9 @@ from tuner.spec.keys import read_ranges
 from tuner.spec.provenance import provenance
 from tuner.spec.records import Key
 
+# The product of this many 64-bit sizes still fits in a float.
+_MOST_SIZES = 8
+
 
 @dataclass(frozen=True)
 class Group:
@@ -54,13 +57,11 @@ def groups(entries: Iterable[Entry]) -> list[Group]:
     for entry in entries:
         grouped[entry.op, entry.arch, entry.gpu].append(entry)
     found = []
-    for name, alike in sorted(grouped.items()):
+    for (op, arch, gpu), alike in sorted(grouped.items()):
         leading = one_for_each_bucket(alike)
-        gain, over_floor = (
-            mean_ratio(one.gain for one in leading),
-            mean_ratio(one.over_floor for one in leading),
-        )
-        found.append(Group(*name, alike, gain, over_floor, frozenset(stale_entries(alike))))
+        gain = mean_ratio(one.gain for one in leading)
+        over_floor = mean_ratio(one.over_floor for one in leading)
+        found.append(Group(op, arch, gpu, alike, gain, over_floor, frozenset(stale_entries(alike))))
     return found
 
 
@@ -99,7 +100,7 @@ def measured_sizes(database: Database, entries: Sequence[Entry]) -> dict[Entry, 
         problems = {}
     sizes = {}
     for entry in entries:
-        problem, ranges = problems.get(entry, {}), read_ranges(entry.ranges)[:8]
+        problem, ranges = problems.get(entry, {}), read_ranges(entry.ranges)[:_MOST_SIZES]
         found = (_within(problem.get(name), low, high) for name, low, high in ranges)
         sizes[entry] = math.prod(map(float, found))
     return sizes

@@ -1,9 +1,9 @@
-"""The JSON endpoints."""
+"""The endpoints that programs use: lookups, snapshots, misses, results and monitoring."""
 
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, Header, Query, Request, Response
+from fastapi import FastAPI, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -12,18 +12,27 @@ from tuner.api import schemas
 from tuner.api.catalog import Catalog
 from tuner.api.intake import Intake
 from tuner.api.metrics import Metrics
+from tuner.api.routing import (
+    JSON,
+    AcceptEncoding,
+    Filter,
+    Host,
+    RevisionNumber,
+    errors,
+    json_reply,
+    status_of,
+)
 from tuner.db import misses
-from tuner.db.documents import Merged, Name, Results
+from tuner.db.documents import Merged, Results
 from tuner.db.merging import merge
 from tuner.runtime.devices import find_device
 from tuner.runtime.staleness import provenances_here
 from tuner.spec.choice import MAX_CALLS
-from tuner.spec.errors import InputError, TunerError, UnknownOperatorError, UnknownRevisionError
+from tuner.spec.errors import InputError
 from tuner.spec.gpus import model_name
 from tuner.spec.keys import compact
 from tuner.spec.settings import MAX_REVISION
 
-_JSON = "application/json"
 _TEXT = {"in": "query", "schema": {"type": "string"}}
 _LOOKUP_PARAMETERS = [
     {**_TEXT, "name": "op", "required": True},
@@ -38,28 +47,6 @@ _LOOKUP_PARAMETERS = [
         "schema": {"type": "object", "additionalProperties": {"type": "string"}},
     },
 ]
-
-
-def _host(
-    request: Request, host: Annotated[Name | None, Query(description="The sender's name.")] = None
-) -> str:
-    return host or (request.client.host if request.client else "unknown")
-
-
-NO_NUL = r"^[^\x00]*$"
-"""PostgreSQL takes no such character, even to compare it."""
-Filter = Annotated[str | None, Query(pattern=NO_NUL)]
-Host = Annotated[str, Depends(_host)]
-
-
-def status_of(error: TunerError) -> int:
-    if isinstance(error, UnknownOperatorError | UnknownRevisionError):
-        return 404
-    return 422 if isinstance(error, InputError) else 503
-
-
-def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {status: {"model": schemas.Error} for status in (401, 403, 422, *statuses)}
 
 
 class _DirectRoute(APIRoute):
@@ -80,7 +67,7 @@ def add_routes(app: FastAPI, catalog: Catalog, metrics: Metrics) -> None:
         """The config for one problem on one device."""
         source, body = catalog.view.answer_query(request.scope["query_string"])
         metrics.lookups(source).inc()
-        return Response(body, media_type=_JSON)
+        return Response(body, media_type=JSON)
 
     app.router.add_api_route(
         "/v1/lookup",
@@ -103,7 +90,7 @@ def add_routes(app: FastAPI, catalog: Catalog, metrics: Metrics) -> None:
                 body = compact({"detail": str(error), "status": status_of(error)}).encode()
             results.append(body)
         content = b'{"revision":%d,"results":[%s]}' % (view.snapshot.revision, b",".join(results))
-        return Response(content, media_type=_JSON)
+        return Response(content, media_type=JSON)
 
     @app.get(
         "/v1/snapshot",
@@ -113,9 +100,9 @@ def add_routes(app: FastAPI, catalog: Catalog, metrics: Metrics) -> None:
     def snapshot(
         arch: str | None = None,
         gpu: str | None = None,
-        revision: Annotated[int | None, Query(ge=0, le=MAX_REVISION)] = None,
+        revision: RevisionNumber = None,
         if_none_match: Annotated[str, Header()] = "",
-        accept_encoding: Annotated[str, Header(include_in_schema=False)] = "",
+        accept_encoding: AcceptEncoding = "",
     ) -> Response:
         """The winners that stand at a revision: all, an architecture's, or those that can serve one model."""
         device = find_device(arch, gpu, may_load_torch=False) if arch or gpu else None
@@ -128,7 +115,7 @@ def add_routes(app: FastAPI, catalog: Catalog, metrics: Metrics) -> None:
     def list_misses(gpu: Filter = None) -> Response:
         """The buckets that clients had no winner for."""
         found = [miss.to_json() for miss in misses.stored_misses(catalog.database, gpu and model_name(gpu))]
-        return Response(compact({"misses": found}), media_type=_JSON)
+        return json_reply({"misses": found})
 
     @app.post("/v1/misses", responses=errors(413, 415, 503))
     async def report_misses(
@@ -152,8 +139,8 @@ def add_routes(app: FastAPI, catalog: Catalog, metrics: Metrics) -> None:
     @app.get("/healthz", openapi_extra={"security": []})
     async def health() -> schemas.Health:
         """Needs no token."""
-        status = "ok" if catalog.reachable else "degraded"
-        return schemas.Health(status=status, revision=catalog.view.snapshot.revision)  # type: ignore[arg-type, unused-ignore]
+        revision = catalog.view.snapshot.revision
+        return schemas.Health(status="ok" if catalog.reachable else "degraded", revision=revision)
 
     @app.get("/metrics", response_class=PlainTextResponse, responses=errors())
     def prometheus() -> Response:

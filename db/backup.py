@@ -11,11 +11,12 @@ from tuner.db import models
 from tuner.db.connection import Database
 from tuner.spec.errors import InputError
 
+_SQLITE_HEADER = b"SQLite format 3\0"
+
 
 def back_up(database: Database, target: Path) -> None:
     """Write one state of the database to a new or empty file, while others go on reading and writing."""
-    if database.absent:
-        raise InputError(f"there is no database at {database.name}: run a sweep first, or set TUNER_DB")
+    database.check_present()
     with TemporaryDirectory(dir=target.parent, prefix=".tuner-") as folder, database.reading() as source:
         scratch = Path(folder, "backup.db")
         if database.is_sqlite:
@@ -29,7 +30,7 @@ def back_up(database: Database, target: Path) -> None:
 
 def is_backup(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(16) == b"SQLite format 3\0"
+        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
 
 
 def restore(backup: Path, url: str | None, force: bool) -> str:
@@ -42,10 +43,9 @@ def restore(backup: Path, url: str | None, force: bool) -> str:
             if original.absent:
                 raise InputError(f"{backup} is no backup: give a file that `tuner backup` wrote")
             back_up(original, scratch := Path(folder, "restored.db"))
+        # Opening the copy for writing migrates a backup from an earlier release. The original stays as it is.
         with (
-            Database(
-                str(scratch)
-            ) as copy,  # A backup from an earlier release is migrated, but only as a copy.
+            Database(str(scratch)) as copy,
             Database(url) as database,
             copy.reading() as source,
             database.writing() as connection,
@@ -69,5 +69,6 @@ def _copy_rows(source: Connection, target: Connection) -> None:
         for batch in source.execute(query).mappings().partitions():
             target.execute(insert(table), [dict(row) for row in batch])
         if target.dialect.name == "postgresql" and (serial := table.autoincrement_column) is not None:
+            # The rows came with their ids, so the sequence must be moved past them.
             sequence = func.pg_get_serial_sequence(table.name, serial.name)
             target.execute(select(func.setval(sequence, func.coalesce(func.max(serial), 0) + 1, False)))

@@ -22,6 +22,7 @@ from tuner.spec.errors import InputError, ReadOnlyError, StorageError
 Mode = Literal["read", "write", "migrate"]
 
 _WRITERS_LOCK = 0x74756E6572
+"""The key of the PostgreSQL advisory lock that every writer takes. It spells `tuner` in ASCII."""
 _alembic_lock = threading.Lock()  # Alembic keeps its context in module globals.
 
 
@@ -41,7 +42,7 @@ class Database:
         self.absent = False
         """Whether this is a reader of a database that no writer has made yet."""
         self.schema = SCHEMA
-        """The one that it has, which for a reader may be an older one."""
+        """The database's schema, which for a reader may be older than this release's."""
         with self._explained():
             self._engine = self._open_sqlite(self._path) if self._path else self._open_server()
         try:
@@ -64,6 +65,11 @@ class Database:
     def has_fleet_tables(self) -> bool:
         """Whether it records workers and calls, which a reader's older schema may not."""
         return self.schema >= "0003"
+
+    def check_present(self) -> None:
+        """For the commands that must not take a missing database as an empty one."""
+        if self.absent:
+            raise InputError(f"there is no database at {self.name}: run a sweep first, or set TUNER_DB")
 
     def close(self) -> None:
         self._engine.dispose()
@@ -187,7 +193,8 @@ def _check_writable(path: Path) -> None:
     if not can_write(path.resolve()):
         raise ReadOnlyError(f"the database {path} is read-only: allow writing, or set TUNER_DB")
     for file in log_files(path.resolve()):
-        if file.exists() and not can_write(file) and file.exists():  # Another process may just remove it.
+        # A file that another process removes meanwhile also seems unwritable, hence the second look.
+        if file.exists() and not can_write(file) and file.exists():
             raise ReadOnlyError(f"the database {path} is read-only, as {file} is: allow writing to that")
 
 

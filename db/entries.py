@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, select, text
 from tuner.db.connection import Database
 from tuner.db.models import keys, revisions, winners
 from tuner.db.promotion import existing_revision, head, standing_at
-from tuner.db.rows import KEY, columns, matching
+from tuner.db.rows import KEY, columns, key_of, matching
 from tuner.db.serving import LAST_TRIAL, Mark, entries_of, failures_query, serving_query
 from tuner.spec.entry import Entry, TrialEntry
 from tuner.spec.records import first_problem
@@ -23,7 +23,7 @@ class Changes:
     retired: list[Entry] | None
     """None if `added` is everything that stands."""
     trials: list[TrialEntry]
-    """All those of failed configs."""
+    """All the trials of failed configs, and not only the new ones."""
 
 
 def standing_entries(
@@ -52,32 +52,28 @@ def serving_entries(
 
 
 def failure_entries(database: Database, arch: str | None = None) -> list[TrialEntry]:
-    """The trials of the configs that have ever failed, from which follows which failures hold."""
+    """All trials of the configs that have ever failed, as a later trial may have cleared a failure."""
     with database.reading() as connection:
         return read_failures(connection, arch)
 
 
 def read_failures(connection: Connection, arch: str | None = None) -> list[TrialEntry]:
-    found = connection.execute(text(failures_query(arch is not None)), {"arch": arch})
+    found = connection.execute(text(failures_query(one_arch=arch is not None)), {"arch": arch})
     return list(map(TrialEntry._make, found))
 
 
 def measured_problems(database: Database, entries: Sequence[Entry]) -> dict[Entry, dict[str, Any]]:
     """The problem at which each of these standing winners was timed, for those whose final says."""
-    wanted, problems = {(*entry[:6], entry.source_hash): entry for entry in entries}, {}
-    families = list({(entry.op, entry.version, entry.exact) for entry in entries})
-    query = (
-        select(*KEY, winners.c.source_hash, winners.c.final).join_from(keys, winners).where(standing_at(None))
-    )
-    query = query.where(keys.c.gpu.in_({entry.gpu for entry in entries}))
+    wanted = {(entry.key, entry.source_hash): entry for entry in entries}
+    query = select(*KEY, winners.c.source_hash, winners.c.final).join_from(keys, winners)
+    query = query.where(standing_at(None), keys.c.gpu.in_({entry.gpu for entry in entries}))
+    problems = {}
     with database.reading() as connection:
-        for op, version, exact in families:
-            for *place, final in connection.execute(
-                query.where(*matching(op=op, version=version, exact=exact))
-            ):
-                if (entry := wanted.get(tuple(place))) and (
-                    problem := first_problem(json.loads(final)["points"])
-                ):
+        for op, version, exact in {(entry.op, entry.version, entry.exact) for entry in entries}:
+            neighbours = query.where(*matching(op=op, version=version, exact=exact))
+            for row in connection.execute(neighbours).mappings():
+                entry = wanted.get((key_of(row), row["source_hash"]))
+                if entry and (problem := first_problem(json.loads(row["final"])["points"])):
                     problems[entry] = problem
     return problems
 
@@ -94,16 +90,19 @@ def changes_since(database: Database, mark: Mark | None) -> Changes | None:
         if latest == mark:
             return None
         trials = read_failures(connection)
-        if mark is None or _mark(connection, mark[0])[:2] != mark[:2]:
-            return Changes(latest, _read(connection, standing_at(None)), None, trials)
-        added = _read(connection, winners.c.revision > mark[0], standing_at(None))
-        retired = _read(connection, winners.c.replaced_in > mark[0], winners.c.revision <= mark[0])
+        # After a restore the marked revision is gone or is another, so everything is read again.
+        if mark is None or _mark(connection, mark.revision).created_at != mark.created_at:
+            return Changes(latest, added=_read(connection, standing_at(None)), retired=None, trials=trials)
+        added = _read(connection, winners.c.revision > mark.revision, standing_at(None))
+        retired = _read(
+            connection, winners.c.replaced_in > mark.revision, winners.c.revision <= mark.revision
+        )
         return Changes(latest, added, retired, trials)
 
 
 def _mark(connection: Connection, revision: int) -> Mark:
     created_at = connection.scalar(select(revisions.c.created_at).filter_by(id=revision))
-    return revision, created_at or 0.0, connection.scalar(text(LAST_TRIAL))
+    return Mark(revision, created_at or 0.0, connection.scalar(text(LAST_TRIAL)))
 
 
 def _read(connection: Connection, *conditions: ColumnElement[bool]) -> list[Entry]:

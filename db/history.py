@@ -30,7 +30,7 @@ def history(database: Database, limit: int, before: int | None = None, **only: s
 
 
 def config_before(database: Database, winner: Winner) -> dict[str, Any] | None:
-    """That of the bucket's newest winner just before this one was promoted."""
+    """The config of the bucket's newest winner just before this one was promoted."""
     stood = rows.is_key(winner.key), promotion.standing_at((winner.revision or 1) - 1)
     query = select(winners.c.config).join(keys).where(*stood).order_by(winners.c.measured_at.desc())
     with database.reading() as connection:
@@ -68,9 +68,8 @@ def rollback(
         number = promotion.commit_revision(
             connection, changes, "rollback", f"to revision {revision}", host=host
         )
-        return _revision(
-            connection, connection.execute(select(revisions).filter_by(id=number)).mappings().one(), []
-        )
+        made = connection.execute(select(revisions).filter_by(id=number)).mappings().one()
+        return _revision(connection, made, wanted=[])
 
 
 def _contents(connection: Connection, *conditions: ColumnElement[bool]) -> dict[promotion.Place, rows.Row]:
@@ -89,6 +88,6 @@ def _revision(connection: Connection, row: rows.Row, wanted: list[ColumnElement[
     changes = []
     for key, source_hash in after | before:
         old, new = before.get((key, source_hash)), after.get((key, source_hash))
-        configs = [json.loads(one["config"]) if one else None for one in (old, new)]
-        changes.append(Change(key, configs[0], configs[1], new["time_us"] if new else None, source_hash))
+        old_config, new_config = (json.loads(one["config"]) if one else None for one in (old, new))
+        changes.append(Change(key, old_config, new_config, new["time_us"] if new else None, source_hash))
     return Revision(row["id"], row["created_at"], row["action"], row["note"], row["host"], changes)

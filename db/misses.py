@@ -44,7 +44,7 @@ class Report:
     misses: Sequence[Miss]
     tuned_calls: int = 0
     revision: int | None = None
-    """The one that the client ran on. What has got a winner since then is no longer a miss."""
+    """The revision that the client ran on. A bucket that has got a winner since then is no longer a miss."""
 
 
 def add_misses(database: Database, reported: Sequence[Miss]) -> None:
@@ -55,9 +55,8 @@ def add_reports(database: Database, reports: Sequence[Report]) -> None:
     """Add to the counts. A full table drops the misses with the least at stake."""
     reported = [(miss, report.revision) for report in reports for miss in report.misses]
     with database.writing() as connection:
-        _add_calls(
-            connection, sum(one.tuned_calls for one in reports), sum(miss.calls for miss, _ in reported)
-        )
+        tuned_calls = sum(report.tuned_calls for report in reports)
+        _add_calls(connection, tuned=tuned_calls, missed=sum(miss.calls for miss, _ in reported))
         for miss, revision in reported:
             _add_miss(connection, miss, revision)
         if (excess := connection.execute(select(func.count(misses.c.id))).scalar_one() - MAX_MISSES) > 0:
@@ -100,7 +99,7 @@ def _add_miss(connection: Connection, miss: Miss, revision: int | None) -> None:
         return
     row = {"problem": canonical(miss.problem), "time_us": miss.time_us, "seen_at": time.time()}
     if found := connection.execute(_FIND, key).first():
-        # The mean over all calls, so that the time at stake is the sum of what each client reported.
+        # The time is a mean over all calls, so that the time at stake is the sum of what clients reported.
         total = found.calls + miss.calls
         row["time_us"] = found.time_us + (miss.time_us - found.time_us) * miss.calls / total
         connection.execute(_UPDATE, {**row, "found": found.id, "calls": min(total, MAX_CALLS)})

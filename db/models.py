@@ -122,7 +122,7 @@ misses = Table(
     UniqueConstraint(*_KEY_ORDER),
 )
 
-# It has one row. Doubles count exactly as far as any fleet will, and then do not overflow.
+# This table has one row. Doubles count exactly up to 2**53, and unlike integers never overflow.
 calls = Table(
     "tuner_calls",
     metadata,

@@ -7,21 +7,31 @@ import re
 import sqlite3
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from sys import intern
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.db.schemas import SCHEMAS, VERSION_TABLE, has_column
 from tuner.db.sqlite_file import FileConnection
 from tuner.spec.entry import FAILURES, Entry, TrialEntry
 from tuner.spec.settings import is_connection_string
 
-Mark = tuple[int, float, int]
-"""A revision; when it was made, which tells it from the same number in a restored database; and the last
-trial's id, as a failure counts at once and makes no revision."""
+
+class Mark(NamedTuple):
+    """A state of the database, by which a reader can tell whether anything has changed."""
+
+    revision: int
+    created_at: float
+    """When the revision was made, which tells it from the same number in a restored database."""
+    last_trial: int
+    """The highest id of a trial, as a failure counts at once and makes no revision."""
+
+
 Read = tuple[Mark, list[Entry], list[TrialEntry]]
 Meanwhile = Callable[[], object] | None
 """Work that the caller has to do anyway. It is done while a server looks for the winners."""
+_Ask = Callable[[str], list[Any]]
 
 LAST_TRIAL = "SELECT coalesce(max(id), 0) FROM tuner_trials"
 OF_FAILED_CONFIGS = f"""(key_id, config) IN
@@ -81,10 +91,14 @@ def read_directly(
         return None
     with (
         suppress(sqlite3.Error, OSError),
-        closing(FileConnection(Path(name).expanduser(), False)) as connection,
+        closing(FileConnection(Path(name).expanduser(), writing=False)) as connection,
     ):
         connection.execute("BEGIN")
-        found = _read(lambda query, _: connection.execute(query, wanted).fetchall(), True, wanted, known)
+
+        def ask(query: str) -> list[Any]:
+            return connection.execute(query, wanted).fetchall()
+
+        found = _read(ask, ask_slow=ask, wanted=wanted, known=known, sqlite=True)
         connection.check_in_place()
         return found
     return None
@@ -98,7 +112,7 @@ def _read_server(url: str, wanted: dict[str, Any], known: object, meanwhile: Mea
     options: dict[str, Any] = {"autocommit": True, "prepare_threshold": None, "connect_timeout": 10}
     with suppress(psycopg.Error, UnicodeError), psycopg.connect(url, **options) as connection:
 
-        def ask(query: str, is_slow: bool) -> list[Any]:
+        def ask(query: str, is_slow: bool = False) -> list[Any]:
             with connection.pipeline():
                 cursor = connection.execute(re.sub(r":(\w+)", r"%(\1)s", query).encode(), wanted)
                 if meanwhile and is_slow:
@@ -110,25 +124,17 @@ def _read_server(url: str, wanted: dict[str, Any], known: object, meanwhile: Mea
         connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
         # In a parallel plan each worker groups all the buckets again, which only takes longer.
         connection.execute("SET LOCAL max_parallel_workers_per_gather = 0")
-        return _read(ask, False, wanted, known)
+        return _read(ask, ask_slow=partial(ask, is_slow=True), wanted=wanted, known=known, sqlite=False)
     return None
 
 
-def _read(
-    ask: Callable[[str, bool], list[Any]], sqlite: bool, wanted: dict[str, Any], known: object
-) -> Read | None:
-    """`ask` runs a query with the parameters in `wanted`, where this fills in the latest revision.
-
-    It is also told whether the query is the slow one.
-    """
-    [(schema,)] = ask(f"SELECT max(version_num) FROM {VERSION_TABLE}", False)
-    if schema not in SCHEMAS or not (marks := ask(_MARK, False)):
+def _read(ask: _Ask, ask_slow: _Ask, wanted: dict[str, Any], known: object, sqlite: bool) -> Read | None:
+    """Both functions run a query with the parameters in `wanted`, where this fills in the latest revision."""
+    [(schema,)] = ask(f"SELECT max(version_num) FROM {VERSION_TABLE}")
+    if schema not in SCHEMAS or not (marks := ask(_MARK)):
         return None
-    if (mark := marks[0]) == known:
+    if (mark := Mark._make(marks[0])) == known:
         return mark, [], []
-    wanted["revision"] = mark[0]
-    return (
-        mark,
-        entries_of(ask(serving_query(sqlite, schema), True)),
-        list(map(TrialEntry._make, ask(failures_query(True), False))),
-    )
+    wanted["revision"] = mark.revision
+    entries = entries_of(ask_slow(serving_query(sqlite, schema)))
+    return mark, entries, list(map(TrialEntry._make, ask(failures_query(one_arch=True))))

@@ -54,7 +54,7 @@ class CheckIn(Document):
     passed_over: dict[Name, _Reason] = Field(max_length=MAX_PASSED_OVER, default_factory=dict)
     finished: Finished | None = None
     wanted: list[Claim] = Field(max_length=MAX_WANTED, default_factory=list)
-    """In order. A claim that it holds and leaves out here is given back."""
+    """The most wanted first. A claim that the worker holds and leaves out here is given back."""
 
 
 class Granted(BaseModel):
@@ -104,7 +104,7 @@ def check_in(database: Database, report: CheckIn, up_since: float) -> Claim | No
 
 
 def seen_workers(database: Database) -> list[SeenWorker]:
-    """Those of the last week: the live ones by host, then the others, the latest first."""
+    """The workers of the last week: the live ones by host, then the others, the latest first."""
     if not database.has_fleet_tables:
         return []
     with database.reading() as connection:
@@ -150,7 +150,7 @@ def _is_hopeless(row: rows.Row) -> bool:
 
 def _give_back(connection: Connection, held: rows.Row, finished: Finished | None, now: float) -> None:
     values: dict[str, Any]
-    if finished is None or not _is_claim(held, finished):
+    if finished is None or not _is_claim(held, finished):  # It let go unfinished, which is no attempt.
         values = {"attempts": held["attempts"] - 1}
     elif finished.error is None:
         # The pause keeps the bucket from a worker that listed it before its winner arrived.
@@ -163,11 +163,11 @@ def _give_back(connection: Connection, held: rows.Row, finished: Finished | None
 
 
 def _grant(connection: Connection, report: CheckIn, now: float, alive_after: float) -> Claim | None:
+    """Take the first wanted bucket that no live worker holds, and that is neither paused nor given up."""
     query = select(claims, workers.c.seen_at).outerjoin(workers, workers.c.id == claims.c.worker)
+    query = query.where(claims.c.gpu.in_({one.gpu for one in report.wanted}))
     known = defaultdict(list)
-    for row in connection.execute(
-        query.where(claims.c.gpu.in_({one.gpu for one in report.wanted}))
-    ).mappings():
+    for row in connection.execute(query).mappings():
         known[rows.key_of(row)].append(row)
     for claim in report.wanted:
         earlier = known[claim.key]

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tuner.cli import database, history, lookup, ops, replay, run, serve, show, sweep, worker
-from tuner.cli.output import printable
+from tuner.cli.output import complain
 from tuner.spec.errors import InputError, TunerError
 
 app = typer.Typer(
@@ -46,5 +46,5 @@ def main(args: list[str] | None = None) -> None:
     try:
         app(args, prog_name="tuner")
     except TunerError as error:
-        print(f"tuner: {printable(str(error))}", file=sys.stderr)
+        complain(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -40,6 +40,8 @@ class DatabaseListing:
 
 
 class ServiceListing:
+    """Unless it is `alone`, its misses also have this machine's, as a sweep would take those too."""
+
     def __init__(self, service: Service, alone: bool) -> None:
         self._service, self._alone, self.name = service, alone, service.name
 

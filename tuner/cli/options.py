@@ -1,11 +1,10 @@
 """The options that commands share."""
 
-import sys
 from typing import Annotated, Any
 
 import typer
 
-from tuner.cli.output import printable
+from tuner.cli.output import complain, printable
 from tuner.spec.settings import MAX_REVISION, source_url
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -23,8 +22,11 @@ OnlyArch = Annotated[str | None, typer.Option("--arch", help="Only this architec
 OnlyGpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="Only this model.")]
 _OP_HELP = "A registered name, or package.module:object."
 Op = Annotated[str, typer.Option("--op", help=_OP_HELP)]
+OptionalOp = Annotated[str | None, typer.Option("--op", help=_OP_HELP)]
 AnyOp = Annotated[str | None, typer.Option("--op", help=f"{_OP_HELP} [default: all]")]
 Shape = Annotated[str, typer.Option("--shape", help="Like rows=4096,k=2048.")]
+Trials = Annotated[int | None, typer.Option(help="Trials for each bucket, earlier ones included.")]
+Timeout = Annotated[str, typer.Option(help="How long one candidate may run. A compile gets twice as long.")]
 Url = Annotated[str | None, typer.Option(help="A service or an exported file. [default: TUNER_URL]")]
 ServiceUrl = Annotated[str | None, typer.Option("--url", help="The service. [default: TUNER_URL]")]
 Revision = Annotated[
@@ -35,9 +37,7 @@ Revision = Annotated[
 def note_local(db: str | None, advice: str = "--db says so outright.") -> None:
     """Say that a command uses the local database, where TUNER_URL suggests that the user meant another."""
     if db is None and source_url():
-        print(
-            printable(f"tuner: this uses the database of TUNER_DB, not TUNER_URL. {advice}"), file=sys.stderr
-        )
+        complain(f"this uses the database of TUNER_DB, not TUNER_URL. {advice}")
 
 
 def only(op: str | None, arch: str | None, gpu: str | None) -> dict[str, Any]:

@@ -20,6 +20,11 @@ def say(text: str) -> None:
     print(printable(text))
 
 
+def complain(text: str) -> None:
+    """An error or a note, on standard error."""
+    print(f"tuner: {printable(text)}", file=sys.stderr)
+
+
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 

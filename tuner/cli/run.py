@@ -1,11 +1,10 @@
 """`tuner run`: starts a program whose Triton kernels are tuned as it calls them."""
 
-import sys
 from typing import Annotated
 
 import typer
 
-from tuner.cli.output import printable
+from tuner.cli.output import complain
 from tuner.live.command import exec_with_tuner
 
 app = typer.Typer()
@@ -25,5 +24,5 @@ def run(
     except (OSError, ValueError) as error:
         advice = ": put `python` before a script" if command[0].endswith(".py") else ""
         cause = getattr(error, "strerror", None) or error
-        print(f"tuner: cannot run {printable(command[0])} ({cause}){advice}", file=sys.stderr)
+        complain(f"cannot run {command[0]} ({cause}){advice}")
         raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None

@@ -79,7 +79,7 @@ def _show_winners(
     from tuner.spec.labels import bucket_label, counted, ratio_label, time_label
 
     entries = stale_entries(entries) if stale else entries
-    entries.sort(key=lambda one: (one[:5], read_ranges(one.ranges)))
+    entries.sort(key=lambda one: (one.op, one.version, one.arch, one.gpu, one.exact, read_ranges(one.ranges)))
     shown = [
         (one, is_stale(one.op, one.source_hash, one.toolchain))
         for one in entries
@@ -144,7 +144,8 @@ def _show_misses(misses: list[Miss], as_json: bool) -> None:
         print_json([miss.to_json() for miss in misses])
     elif misses:
         rows = (
-            (m.key.op, m.key.gpu, bucket_label(m.key), m.calls, time_label(m.at_stake_us)) for m in misses
+            (miss.key.op, miss.key.gpu, bucket_label(miss.key), miss.calls, time_label(miss.at_stake_us))
+            for miss in misses
         )
         print_table(("Operator", "GPU", "Bucket", "Calls", "At stake"), rows)
     else:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.options import Db, Json, note_local
+from tuner.cli.options import Db, Json, OptionalOp, Timeout, Trials, note_local
 from tuner.cli.output import print_json, say
 from tuner.cli.timings import (
     print_bench,
@@ -23,14 +23,12 @@ from tuner.spec.labels import fields_text, time_label
 
 app = typer.Typer()
 
-Op = Annotated[str | None, typer.Option("--op", help="A registered name, or package.module:object.")]
 Ops = Annotated[
     list[str] | None, typer.Option("--op", help="A name, or package.module:object. May be repeated.")
 ]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", help="Like rows=4096,k=2048. May be repeated.")]
 Workload = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML, JSON or CSV list of problems.")]
 Where = Annotated[str | None, typer.Option("--device", help="cpu or cuda:N. [default: idle GPUs, else cpu]")]
-Timeout = Annotated[str, typer.Option(help="How long one candidate may run. A compile gets twice as long.")]
 
 
 @app.command()
@@ -68,7 +66,7 @@ def sweep(
     ] = False,
     stale: Annotated[bool, typer.Option("--stale", help="Verify and time stale winners again.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the problems, and tune nothing.")] = False,
-    trials: Annotated[int | None, typer.Option(help="Trials for each bucket, earlier ones included.")] = None,
+    trials: Trials = None,
     budget: Annotated[str | None, typer.Option(help="Time for all buckets together, like 60s.")] = None,
     sampler: Annotated[str, typer.Option(help="auto, tpe, random, or grid for every config.")] = "auto",
     timeout: Timeout = "60s",
@@ -81,10 +79,10 @@ def sweep(
     """Search, compile, verify and time configs, and store the winners."""
     if ray is None and not dry_run:
         _start_workers_early(compiling=device != "cpu" and not for_engine)
-    from tuner import sweeps as engine
+    from tuner import sweeps
 
     with redirect_stdout(sys.stderr), sweep_progress() as progress:  # Ray prints its news there.
-        report = engine.sweep(
+        report = sweeps.sweep(
             op,
             shapes or (),
             workload=workload,
@@ -112,10 +110,14 @@ def sweep(
         )
     if as_json:
         print_json(report.to_json())
-    elif report.results:
-        (print_dry_run if dry_run else print_engine_sweep if for_engine else print_sweep)(report)
-    else:
+    elif not report.results:
         say(f"Nothing to do: there are no {'stale winners' if stale else 'noted misses'} for this device.")
+    elif dry_run:
+        print_dry_run(report)
+    elif for_engine:
+        print_engine_sweep(report)
+    else:
+        print_sweep(report)
     if not report.ok:
         causes = [
             result.error or "the budget ran out first" for result in report.results if not result.winner
@@ -128,17 +130,17 @@ def sweep(
 @app.command()
 def retry(
     trial: Annotated[int, typer.Argument(help="The trial's id, as `tuner show --trials` prints it.")],
-    op: Op = None,
+    op: OptionalOp = None,
     timeout: Timeout = "60s",
     device: Where = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Run one stored trial again by itself, and print its time or its whole error."""
-    from tuner.search import retry as engine
+    from tuner.search.retry import retry as run_again
 
     note_local(db, "`tuner pull` brings a service's trials into it, under ids of their own.")
-    new = engine.retry(trial, op, timeout=timeout, device=device, db=db)
+    new = run_again(trial, op, timeout=timeout, device=device, db=db)
     if as_json:
         print_json(asdict(new))
     elif new.error is None:
@@ -161,18 +163,22 @@ def bench(
     if as_csv and as_json:
         raise InputError("--csv and --json are two forms of one report: choose one")
     _start_workers_early()
-    from tuner.search import bench as engine
+    from tuner.search.bench import BASELINE
+    from tuner.search.bench import bench as time_contenders
 
-    rows = engine.bench(op, shapes or (), workload=workload, timeout=timeout, device=device)
+    rows = time_contenders(op, shapes or (), workload=workload, timeout=timeout, device=device)
     if as_json:
         print_json([asdict(row) for row in rows])
+    elif as_csv:
+        print_bench_csv(rows)
     else:
-        (print_bench_csv if as_csv else print_bench)(rows)
-    if failed := [row for row in rows if row.error and row.contender != engine.BASELINE]:
+        print_bench(rows)
+    if failed := [row for row in rows if row.error and row.contender != BASELINE]:
         raise TunerError(f"the {failed[0].contender} config of {failed[0].op} failed: {failed[0].error}")
 
 
 def _start_workers_early(compiling: bool = False) -> None:
+    """The workers' slow imports then overlap those of this process."""
     from tuner.measure import forkserver
 
     forkserver.server()

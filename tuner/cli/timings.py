@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tuner.cli.output import print_table, printable, say
+from tuner.cli.output import complain, print_table, printable, say
 from tuner.spec.entry import with_launch
 from tuner.spec.labels import bucket_label, counted, fields_text, ratio_label, time_label
 
@@ -60,10 +60,7 @@ def sweep_progress() -> Iterator[Callable[[object], None]]:
         with bar:
             yield show
     except KeyboardInterrupt:
-        print(
-            f"tuner: interrupted with {counts['trials']} new trials kept: the same command resumes",
-            file=sys.stderr,
-        )
+        complain(f"interrupted with {counts['trials']} new trials kept: the same command resumes")
         raise
 
 
@@ -139,11 +136,11 @@ def print_bench_csv(rows: Sequence[Row]) -> None:
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     fields = list(dict.fromkeys(name for row in rows for name in row.problem))
-    columns = [name for name in vars(rows[0]) if name != "problem"]
-    writer.writerow([*columns[:2], *map(cell, fields), *columns[2:]])
+    figures = [name for name in vars(rows[0]) if name not in ("op", "gpu", "problem")]
+    writer.writerow(["op", "gpu", *map(cell, fields), *figures])
     for row in rows:
-        values = [getattr(row, name) for name in columns]
-        writer.writerow(map(cell, [*values[:2], *map(row.problem.get, fields), *values[2:]]))
+        values = [row.op, row.gpu, *map(row.problem.get, fields), *(getattr(row, name) for name in figures)]
+        writer.writerow(map(cell, values))
 
 
 def _labels(rows: Sequence[tuple[str, str]]) -> list[str]:

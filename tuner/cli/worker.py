@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli.options import Db, ServiceUrl
+from tuner.cli.options import Db, ServiceUrl, Timeout, Trials
 from tuner.cli.output import printable
-from tuner.cli.sweep import Timeout
 from tuner.spec.errors import TunerError
 
 app = typer.Typer()
@@ -22,7 +21,7 @@ def worker(
         list[str] | None,
         typer.Option("--op", help="Only this operator: a name, or package.module:object. May be repeated."),
     ] = None,
-    trials: Annotated[int | None, typer.Option(help="Trials for each bucket, earlier ones included.")] = None,
+    trials: Trials = None,
     budget: Annotated[str | None, typer.Option(help="Time for each bucket, like 60s.")] = None,
     timeout: Timeout = "60s",
     device: Annotated[
@@ -36,7 +35,8 @@ def worker(
         from tuner.measure import forkserver
         from tuner.search.remote import Service
 
-        (service := Service.required(url)).check_publish_token()
+        service = Service.required(url)
+        service.check_publish_token()
         forkserver.server()  # Its imports overlap those below.
         from tuner.db.store import Store
         from tuner.fleet.worker import FleetWorker

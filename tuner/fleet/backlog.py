@@ -38,12 +38,10 @@ class Backlog:
     """A name from the service only selects among the operators that are built in, installed or `only`."""
 
     def __init__(self, service: Service, device: Device, only: Sequence[Operator]) -> None:
-        self._service, self._device, self._only = (
-            service,
-            device,
-            {op.name: registry.register(op) for op in only},
-        )
+        self._service, self._device = service, device
+        self._only = {op.name: registry.register(op) for op in only}
         self._operators: dict[str, Operator | str] = {}
+        """Each operator that was looked for, or the reason that it cannot be tuned here."""
         self.passed_over: dict[str, str] = {}
         """The operators that the last listing left out, each with the reason."""
 
@@ -64,9 +62,8 @@ class Backlog:
         return list(tasks.values())
 
     def _task(self, key: Key, shape: Problem, stale: bool) -> Task | None:
-        if (key.arch, key.gpu) != (self._device.arch, self._device.name) or not (
-            op := self._operator(key.op)
-        ):
+        is_ours = (key.arch, key.gpu) == (self._device.arch, self._device.name)
+        if not (is_ours and (op := self._operator(key.op))):
             return None
         with suppress(InputError):
             today = key_for(op, problem := op.problem(shape), self._device)

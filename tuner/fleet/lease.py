@@ -54,6 +54,7 @@ class Lease:
         return None
 
     def check(self) -> None:
+        """Raise if the claim has not been renewed in time."""
         if time.monotonic() > self._held_until:
             raise ClaimLostError
 

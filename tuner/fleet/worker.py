@@ -24,8 +24,9 @@ POLL_S = 2.0
 BUSY_S = 5.0
 """The pause before another look at a GPU that is in use."""
 _REVISIT_S = 60.0
-"""A bucket that is wanted again just after its tuning was missed by a client that is behind."""
+"""A bucket is left alone for this long after its tuning, as clients that are behind still report it."""
 _POLLING_SHARE = 0.05
+"""Where listing the backlog is slow, an idle worker pauses longer, to spend this share of its time on it."""
 
 
 class FleetWorker:
@@ -64,7 +65,7 @@ class FleetWorker:
                     self._close_backend()
                     with suppress(StorageError):
                         self._lease.rest("idle")
-                    self._outlive(error)
+                    self._wait_out(error)
                     continue
                 if pause is None:
                     return
@@ -167,10 +168,10 @@ class FleetWorker:
                 if isinstance(error, RefusalError) and error.status in (413, 422):
                     return str(error)
                 self._close_backend()
-                self._outlive(error)
+                self._wait_out(error)
 
-    def _outlive(self, error: StorageError) -> None:
-        """Only a single pass ends with an outage, and only a worker that was never let in with a refusal."""
+    def _wait_out(self, error: StorageError) -> None:
+        """Wait out an error. It is raised in a single pass, or if the service refuses the first check-in."""
         if self._once or (isinstance(error, RefusalError) and error.status < 500 and not self._admitted):
             raise error
         self._report_condition(f"Waiting, as {error}.")

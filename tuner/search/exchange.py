@@ -36,8 +36,7 @@ def export_file(
     if trials and brief:
         raise InputError("--brief leaves the evidence out, and --trials adds to it: choose one")
     with Database(db, "read") as database:
-        if database.absent:
-            raise InputError(f"there is no database at {database.name}: run a sweep first, or set TUNER_DB")
+        database.check_present()
         _check_target(path, database)
         try:
             with writing_export(path) as write:
