@@ -15,6 +15,9 @@ from tuner.spec.problem import Bucket
 from tuner.spec.records import Final, Key, Outcome
 from tuner.spec.settings import MAX_REVISION
 
+DISPROVED = "a stored trial has disproved it, which only `tuner retry` can undo"
+"""The one reason to skip a winner that holds even against `force`."""
+
 
 def _at_most(chars: int) -> AfterValidator:
     def check(data: Any) -> Any:
@@ -138,6 +141,10 @@ class Results(Document):
 
 class Skipped(Keyed):
     reason: str
+
+    @property
+    def can_be_forced(self) -> bool:
+        return self.reason != DISPROVED
 
 
 class Merged(BaseModel):

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, delete, insert, select
 
 from tuner.db import models, promotion, rows
 from tuner.db.connection import Database
-from tuner.db.documents import KeyedRow, Merged, ResultRows, Skipped
+from tuner.db.documents import DISPROVED, KeyedRow, Merged, ResultRows, Skipped
 from tuner.db.entries import read_failures
 from tuner.db.models import keys
 from tuner.db.promotion import Place
@@ -109,7 +109,7 @@ class _Judge:
     ) -> str | None:
         """Promote the newcomer, or say why not."""
         if self._failures and self._is_disproved({**rows.key_row(key), **row}):
-            return "a stored trial has disproved it, which only `tuner retry` can undo"
+            return DISPROVED
         # An operator's implementations have different source hashes, and yet compete for its calls.
         siblings = {one.source_hash for one in current}
         codes = siblings if row["source_hash"] in siblings else {row["source_hash"]}

@@ -45,7 +45,9 @@ def test_ops_prints_every_field_with_its_default(command):
     assert ["rows", "required"] in lines and ["dense", "true"] in lines
 
 
-def test_an_installed_package_adds_its_operator_by_an_entry_point(tmp_path, monkeypatch, command, service):
+@pytest.fixture
+def installed_operator(tmp_path, monkeypatch):
+    """A package with the operator `plugged`, which nothing has imported."""
     (tmp_path / "plugged.py").write_text(
         "from tests.support.scale import Scale\nOP = Scale()\nOP.name = 'plugged'"
     )
@@ -55,6 +57,24 @@ def test_an_installed_package_adds_its_operator_by_an_entry_point(tmp_path, monk
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(registry, "installed", registry.installed.__wrapped__)
     monkeypatch.setattr(registry, "_loaded", {})
+    yield
+    sys.modules.pop("plugged", None)
+
+
+def test_an_installed_operators_stale_winners_are_shown(installed_operator, store, command):
+    promote(store, winner(name="plugged", code=OLD), winner(name="absent", code=OLD))
+    shown = command("show", "--stale", "--json").json()["winners"]
+    assert [(one["op"], one["stale"]) for one in shown] == [("plugged", True)]
+
+
+def test_a_sweep_says_in_a_line_that_an_operator_is_not_installed(store, command, caplog):
+    promote(store, winner(name="absent", code=OLD))
+    assert command("sweep", "--stale", "--dry-run", "--device", "cpu").code == 0
+    [message] = caplog.messages
+    assert "'absent': it is not installed here" in message and "grouped_gemm" not in message
+
+
+def test_an_installed_package_adds_its_operator_by_an_entry_point(installed_operator, command, service):
     assert service().get("/v1/lookup?op=plugged&rows=1").status_code == 404 and "plugged" not in sys.modules
     assert command("lookup", "--op", "plugged", "--shape", "rows=1", "--json").json()["source"] == "heuristic"
 

@@ -11,7 +11,7 @@ from tests.support.scale import OLD, SCALE, key, promote, trial, winner
 from tuner.db.store import Store
 from tuner.search import exchange
 from tuner.spec.provenance import provenance
-from tuner.spec.records import Final
+from tuner.spec.records import Final, Outcome
 
 OLD_TOOLS = replace(provenance(SCALE), toolchain=OLD.toolchain)
 
@@ -114,6 +114,25 @@ def test_sending_again_does_not_undo_a_rollback(store, send, command):
     command("rollback")
     assert "rolled back" in send()["skipped"][0]["reason"]
     assert store.winners() == [winner(2)]
+
+
+def test_force_is_advised_only_for_the_winners_that_it_would_promote(store, exported, command):
+    promote(store, winner(2, rows=99))
+    wrong = replace(trial(error="wrong"), outcome=Outcome.WRONG_RESULT, provenance=provenance(SCALE))
+    store.add_trials(key(), [wrong])
+    file = exported(winner(4), winner(4, rows=99))
+    assert "--force promotes 1 of the skipped" in command("import", file).out
+    forced = command("import", file, "--force").out
+    assert "1 promoted, 0 unchanged, 1 skipped" in forced and "--force" not in forced
+
+
+def test_an_import_of_many_batches_adds_only_what_is_new(any_database, store, exported, command, monkeypatch):
+    monkeypatch.setattr("tuner.db.rows._BATCH_ROWS", 2)
+    winners = [winner(rows=2**power, gpu=gpu) for power in range(3) for gpu in ("H100", "H200")]
+    command("import", exported(*winners[:3]))
+    merged = command("import", exported(*winners[3:]), "--json").json()
+    assert (merged["promoted"], merged["unchanged"], merged["new_trials"]) == (3, 3, 6)
+    assert store.winners() == winners and all(len(store.trials(one.key)) == 2 for one in winners)
 
 
 def test_a_large_push_goes_in_batches(store, send, monkeypatch):

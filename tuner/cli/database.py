@@ -147,5 +147,5 @@ def _report(merged: Merged, as_json: bool) -> None:
         f"Winners: {merged.promoted} promoted, {merged.unchanged} unchanged, {len(merged.skipped)} skipped. "
         f"{counted(merged.new_trials, 'new trial')}. The revision is {merged.revision}."
     )
-    if merged.skipped:
-        say("--force promotes the skipped ones too.")
+    if forcible := sum(one.can_be_forced for one in merged.skipped):
+        say(f"--force promotes {forcible} of the skipped ones too.")

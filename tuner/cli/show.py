@@ -75,9 +75,11 @@ def _show_winners(
 ) -> None:
     from tuner.runtime import shipped
     from tuner.runtime.staleness import is_stale, stale_entries
+    from tuner.search.workload import load_known
     from tuner.spec.keys import read_ranges
     from tuner.spec.labels import bucket_label, counted, ratio_label, time_label
 
+    load_known({entry.op for entry in entries})
     entries = stale_entries(entries) if stale else entries
     entries.sort(key=lambda one: (one.op, one.version, one.arch, one.gpu, one.exact, read_ranges(one.ranges)))
     shown = [

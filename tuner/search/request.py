@@ -9,6 +9,7 @@ from tuner.db.store import Store
 from tuner.search.jobs import key_for
 from tuner.search.wanted import stale_at_service, wanted
 from tuner.search.workload import Target, default_targets, named_operator, timeable
+from tuner.spec import registry
 from tuner.spec.device import Device
 from tuner.spec.errors import InputError
 from tuner.spec.operator import Operator
@@ -17,6 +18,7 @@ from tuner.spec.provenance import provenance
 from tuner.spec.records import Key, first_problem
 
 _log = logging.getLogger(__name__)
+_NOT_INSTALLED = "it is not installed here, so name it with --op package.module:object"
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,10 @@ def _recorded(
             if owner.version == key.version:
                 targets[key] = owner, owner.problem(problem)
         except InputError as error:
-            passed_over[key.op] = str(error)
+            is_known = op or key.op in registry.names()
+            passed_over[key.op] = ascii(str(error)) if is_known else _NOT_INSTALLED
     for name, cause in passed_over.items():
-        _log.warning("passed over buckets of %r (name your own operator with --op): %a", name, cause)
+        _log.warning("passed over buckets of %a: %s", name, cause)
     return targets
 
 

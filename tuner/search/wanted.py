@@ -1,18 +1,16 @@
 """The buckets that a fleet wants tuned, and handing their results back to where the runtime reads."""
 
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 
 from tuner.db.connection import Database
 from tuner.db.misses import clear_misses, stored_misses
 from tuner.runtime import misses
 from tuner.runtime.staleness import stale_entries
 from tuner.search.remote import Service
-from tuner.search.workload import named_operator
+from tuner.search.workload import load_known
 from tuner.spec import registry, settings
 from tuner.spec.choice import Miss
 from tuner.spec.device import Device
-from tuner.spec.errors import InputError
 from tuner.spec.operator import Operator
 from tuner.spec.records import Key
 
@@ -31,9 +29,8 @@ def stale_at_service(op: Operator | None, device: Device) -> list[Key]:
     if not (service := Service.named()):
         return []
     own = [entry for entry in service.snapshot(device.arch, device.name) if entry.gpu == device.name]
-    for name in () if op else {entry.op for entry in own}:
-        with suppress(InputError):  # Only an operator that has been loaded can be judged.
-            named_operator(name)
+    if not op:
+        load_known({entry.op for entry in own})
     only = op and registry.register(op).name
     return [entry.key for entry in stale_entries(entry for entry in own if only in (None, entry.op))]
 

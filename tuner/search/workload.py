@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tuner.search.workload_file import SUFFIXES, Row, read_rows
@@ -42,6 +43,13 @@ def load_operators(given: Operators) -> list[Operator]:
 def named_operator(name: str) -> Operator:
     """A registered or installed operator. Text from a file or a database never names a module."""
     return load_operator(registry.get(name) if ":" in name else name)
+
+
+def load_known(names: Iterable[str]) -> None:
+    """Load those of these operators that are installed, as only then can their winners be found stale."""
+    for name in names:
+        with suppress(InputError):
+            named_operator(name)
 
 
 def asked_targets(
