@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
-from typing import IO, Annotated
+from typing import IO, Annotated, Any
 
 from fastapi import FastAPI, Query, Response
 from fastapi.responses import StreamingResponse
@@ -61,7 +61,7 @@ def add_fleet_routes(app: FastAPI, catalog: Catalog) -> None:
         """What `tuner export` writes."""
 
         def write(out: IO[bytes]) -> None:
-            only = {"op": op, "arch": arch, "gpu": gpu, "exact": exact}
+            only: dict[str, Any] = {"op": op, "arch": arch, "gpu": gpu, "exact": exact}
             transfer.export(database, lambda text: out.write(text.encode()), trials=trials, **only)
 
         return _spooled(write, JSON, accept_encoding)

@@ -10,7 +10,7 @@ from tests.support.scale import OLD, key, promote, trial, winner
 from tests.support.stress import stress
 from tuner.db import history, misses
 from tuner.db.entries import changes_since, mark_of, serving_entries, standing_entries
-from tuner.db.serving import read_directly
+from tuner.db.serving import Mark, read_directly
 from tuner.db.store import Store
 from tuner.runtime.snapshot import Snapshot
 from tuner.spec.choice import MAX_CALLS, Miss
@@ -121,12 +121,12 @@ def test_following_changes_gives_what_a_fresh_read_gives(store):
         step()
         changes = changes_since(store, mark)
         snapshot, mark = (
-            snapshot.advanced(changes.mark[0], changes.added, changes.retired or ()),
+            snapshot.advanced(changes.mark.revision, changes.added, changes.retired or ()),
             changes.mark,
         )
         assert sorted(snapshot) == sorted(standing_entries(store)[1])
     assert changes_since(store, mark) is None
-    assert changes_since(store, (1, 0.5)).retired is None, "another database's revision 1 must reload all"
+    assert changes_since(store, Mark(1, 0.5, 0)).retired is None, "another database's revision 1 reloads all"
 
 
 @pytest.mark.parametrize("revision", [None, 1, 2])
