@@ -92,7 +92,8 @@ def test_an_operator_that_is_not_imported_is_answered_from_its_winners(store, se
     assert ask("gpu=H100&rows=7&cols=16&dense=true") == ("tuned", 4)
     assert ask("gpu=H200&rows=8&cols=8") == ("nearest", 2)
     assert "give cols too" in ask("gpu=H100&rows=8")
-    assert "whole number" in ask("gpu=H100&cols=8")
+    assert "lacks rows" in ask("gpu=H100&cols=8")
+    assert "whole number" in ask("gpu=H100&cols=8&rows=many")
     for far in ("gpu=H100&rows=9&cols=8", "gpu=A100&rows=8&cols=8", "gpu=H100&rows=8&cols=8&other=1"):
         assert "no winner for" in ask(far)
 
