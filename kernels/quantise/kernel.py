@@ -74,7 +74,7 @@ def _quantise(call, plan: tl.constexpr):
         squares = tl.zeros((1, CHUNK), tl.float32)
         for first in range(0, call.width, plan.chunk):
             values = _read(call, row, first, plan)[0]
-            squares += values * values
+            squares = tl.fma(values, values, squares)
         inverse_rms = tl.rsqrt(tl.sum(squares) / call.width + call.eps)
     if FORMAT == "int8":
         bits = tl.zeros((1, CHUNK), tl.int32)

@@ -6,6 +6,9 @@ import triton.language as tl
 from tuner.kernels.common.triton import fp8
 from tuner.kernels.common.triton.memory import at
 
+_ROUNDER, _ROUNDER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
+"""Beside this float32, the last bit is worth 1. So adding it rounds to a whole number."""
+
 
 @triton.constexpr_function
 def per_byte(name):
@@ -104,8 +107,7 @@ def widen(values, scales, zeros, FORMAT: tl.constexpr, DTYPE: tl.constexpr):
 @triton.jit
 def nearest(values):
     """The nearest whole number, and of two the even one, for values below 2^22."""
-    # Beside 1.5 · 2^23, whose bits these are, the last bit of a float32 is worth 1.
-    return (values + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    return (values + _ROUNDER).to(tl.int32, bitcast=True) - _ROUNDER_BITS
 
 
 @triton.jit
@@ -117,7 +119,26 @@ def reciprocal(values):
 def pack(codes):
     """A tile of numbers from 0 to 15, two to a byte."""
     low, high = codes.reshape(codes.shape[0], codes.shape[1] // 2, 2).split()
-    return (low | high << 4).to(tl.uint8)
+    return (low + 16 * high).to(tl.uint8)
+
+
+@triton.jit
+def _on_line(size, SLOPE: tl.constexpr, START: tl.constexpr):
+    """`nearest(SLOPE * size + START)` in one instruction, still with the bits of the number that rounds."""
+    slope, start = tl.full(size.shape, SLOPE, tl.float32), tl.full(size.shape, _ROUNDER + START, tl.float32)
+    return tl.fma(size, slope, start).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _e2m1(values):
+    """The code of the nearest value, and of two the even one. A NaN gets that of 6.
+
+    The steps are 0.5 up to 2, then 1 up to 4, and then 2 up to 6, so a code lies on the lowest of four lines.
+    """
+    size = tl.abs(values)
+    code = tl.minimum(_on_line(size, 2, 0), _on_line(size, 1, 2))
+    code = tl.minimum(tl.minimum(_on_line(size, 0.5, 4), _ROUNDER_BITS + 7), code) - _ROUNDER_BITS
+    return code + tl.where(values < 0, 8, 0)
 
 
 @triton.jit
@@ -131,21 +152,15 @@ def quantise(values, FORMAT: tl.constexpr, BLOCK: tl.constexpr):
     if FORMAT == "nvfp4":
         wanted = bits.to(tl.float32, bitcast=True) * (1 / LARGEST)
         scales = fp8.narrow(tl.where(wanted > 448.0, 448.0, wanted))
+        factor = factors(scales, FORMAT, tl.float32)
+        inverse = tl.where(factor == 0, 0.0, reciprocal(factor))
     else:  # The exponent of the block's largest over the format's, rounded up.
         LARGEST_BITS: tl.constexpr = 0x43E00000 if FORMAT == "mxfp8" else 0x40C00000
         exponents = tl.maximum(((bits - LARGEST_BITS + 0x7FFFFF) >> 23) + 127, 0)
         scales = tl.where(bits < 0x7F800000, exponents, 255).to(tl.uint8)
-    factor = factors(scales, FORMAT, tl.float32)
-    scaled = (blocks * tl.where(factor == 0, 0.0, reciprocal(factor))[:, :, None]).reshape(ROWS, WIDTH)
-    if FORMAT == "mxfp8":
-        stored = fp8.narrow(scaled)
-    else:  # The steps of e2m1 are 0.5 up to 2, then 1 up to 4, and then 2.
-        size = tl.where(tl.abs(scaled) < 6.0, tl.abs(scaled), 6.0)
-        code = tl.where(
-            size < 2, nearest(2 * size), tl.where(size < 4, nearest(size) + 2, nearest(0.5 * size) + 4)
-        )
-        stored = pack(code + tl.where(scaled < 0, 8, 0))
-    return stored, scales
+        inverse = factors(tl.where(bits < 0x7F800000, 254 - exponents, 255), FORMAT, tl.float32)
+    scaled = (blocks * inverse[:, :, None]).reshape(ROWS, WIDTH)
+    return (fp8.narrow(scaled) if FORMAT == "mxfp8" else pack(_e2m1(scaled))), scales
 
 
 @triton.jit

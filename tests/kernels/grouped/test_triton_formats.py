@@ -12,7 +12,7 @@ import torch
 from tests.kernels.grouped.oracle import decoded
 from tests.kernels.grouped.test_space import check
 from tests.kernels.grouped.test_triton import A100, B200, MI300, RTX_5090, compiled, forced, pose_as  # noqa: F401
-from tests.kernels.quantise.test_quantisers import check_e2m1_rounding
+from tests.kernels.quantise.test_quantisers import check_bytes_beside_the_ties, check_e2m1_rounding
 from tuner import ops
 from tuner.kernels.formats import ROW_FORMATS
 from tuner.kernels.grouped.triton import plan
@@ -108,6 +108,7 @@ def interpret():
     dispatch.describe = lambda where: MI300
     check_every_code("cpu")
     check_e2m1_rounding("cpu")
+    check_bytes_beside_the_ties("cpu")
 
 
 @pytest.mark.skipif(

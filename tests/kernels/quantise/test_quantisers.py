@@ -5,6 +5,8 @@ import torch
 
 import tuner
 from tests.kernels.grouped.oracle import E2M1, decoded
+from tuner.kernels.formats import ROW_FORMATS
+from tuner.kernels.quantise.reference import quantise_floats
 from tuner.ops import add_rmsnorm_fp4quant, quantize, rmsnorm_fp4quant
 
 
@@ -48,8 +50,20 @@ def check_e2m1_rounding(where):
     assert torch.equal(back[32:64], back[:32] * 2.0**-100) and back[64:].isnan().all()
 
 
+def check_bytes_beside_the_ties(where):
+    """The floats on either side of each tie give the reference's bytes, at the extreme scales too."""
+    ties = ((E2M1[1:8] + E2M1[:7]) / 2).float()
+    beside = torch.cat([ties.nextafter(torch.tensor(edge)) for edge in (0.0, 8.0)])
+    block = torch.cat([beside, -beside, torch.tensor([6.0, -6.0, 0.0, -0.0])])
+    x = torch.outer(2.0 ** torch.tensor([-140.0, -127, -126, -3, 0, 60, 125]), block)
+    for format in ("mxfp4", "mxfp8"):
+        pairs = zip(quantize(x.to(where), format), quantise_floats(ROW_FORMATS[format], x), strict=True)
+        assert all(torch.equal(got.cpu().view(torch.uint8), want.view(torch.uint8)) for got, want in pairs)
+
+
 def test_e2m1_is_rounded_to_the_nearest_even(where):
     check_e2m1_rounding(where)
+    check_bytes_beside_the_ties(where)
 
 
 def norm(x, weight):
