@@ -1,9 +1,9 @@
 """Times `grouped_gemm_glu` beside PyTorch, Triton and quack, on a Hopper GPU.
 
-    python -m benchmarks.glu [--held-out] [--json FILE]
+    python -m benchmarks.glu [--held-out] [--json FILE] [--autotuner]
 
-It sweeps the shapes that the database lacks, lets each peer tune, verifies every contender, and then times
-them together: CUDA graphs, cold L2, shuffled order, steady power. It needs triton and quack-kernels.
+It sweeps the shapes that the database lacks, picks each peer's best config, verifies every contender, and
+then times them together: CUDA graphs, cold L2, shuffled order, steady power. It needs quack-kernels.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import torch
 import tuner
 from benchmarks import triton_glu
 from benchmarks.compiling import compile_all
+from benchmarks.quack_configs import finalists
 from benchmarks.shapes import HELD_OUT, TWENTY
 from benchmarks.tuned import prepare
 from tuner.kernels.grouped.inputs import make_case
@@ -30,6 +31,7 @@ from tuner.ops import grouped_gemm_glu
 from tuner.runtime.devices import describe
 from tuner.spec.device import Device
 
+OPERANDS = ("x", "w", "offsets")
 PEERS = ("torch", "triton", "quack", "quack_tuned")
 COLUMNS = ("floor", "tuned", "heuristic", *PEERS)
 
@@ -43,34 +45,49 @@ def ceilings(clock: Clock) -> Device:
     return Device("", "", 0, bandwidth=2e6 * source.nbytes / copy, flops=2e6 * 8192**3 / multiply)
 
 
-def quack_call(x, w, offsets, tuned):
+def quack_call(x, w, offsets):
+    """As a function of its config, or else of whether it runs its autotuner."""
     from quack.gemm_interface import gemm_gated
 
-    starts = torch.cat([offsets.new_zeros(1), offsets])
-    options = {"activation": "swiglu", "store_preact": False, "concat_layout": ("B",), "tuned": tuned}
-    weights = w.transpose(1, 2)
-    return lambda: gemm_gated(x, weights, cu_seqlens_m=starts, **options)[1]
+    starts, weights = torch.cat([offsets.new_zeros(1), offsets]), w.transpose(1, 2)
+    options = {"activation": "swiglu", "store_preact": False, "concat_layout": ("B",), "cu_seqlens_m": starts}
+    return lambda config=None, tuned=False: gemm_gated(x, weights, config=config, tuned=tuned, **options)[1]
+
+
+def fastest(calls, clock):
+    samples = clock.time(calls, rounds=9, warm_s=0)
+    return calls[min(calls, key=lambda config: median(samples[config]))]
 
 
 def contenders(clock, problem, case, heuristic):
-    """Every contender as a call without arguments, and the seconds that quack's autotuner took."""
-    x, w, offsets = (case.args[name] for name in ("x", "w", "offsets"))
+    """Every contender as a call without arguments."""
+    x, w, offsets = (case.args[name] for name in OPERANDS)
     triton = {config: triton_glu.bind(x, w, offsets, config) for config in triton_glu.CONFIGS}
     rough = {config: min(samples) for config, samples in clock.time(triton, rounds=1, warm_s=0).items()}
     close = {config: call for config, call in triton.items() if rough[config] < 1.3 * min(rough.values())}
-    samples = clock.time(close, rounds=9, warm_s=0)
-    calls = {
+    quack = quack_call(x, w, offsets)
+    return {
         "tuned": lambda: grouped_gemm_glu(x, w, offsets),
         "heuristic": lambda: grouped_gemm_glu(x, w, offsets, config=heuristic),
         "torch": case.call(OP.baseline(problem, describe(x.device))),
-        "triton": close[min(close, key=lambda config: median(samples[config]))],
-        "quack": quack_call(x, w, offsets, tuned=False),
-        "quack_tuned": quack_call(x, w, offsets, tuned=True),
+        "triton": fastest(close, clock),
+        "quack": quack,
+        "quack_tuned": fastest(finalists(quack, clock, gated=True), clock),
     }
-    start = time.perf_counter()
-    calls["quack_tuned"]()
-    torch.cuda.synchronize()
-    return calls, time.perf_counter() - start
+
+
+def time_quacks_autotuner(shapes, tensors):
+    """The seconds that it takes from an empty cache, to set against those of `benchmarks.sweep`."""
+    seconds = 0
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ.update(QUACK_CACHE_DIR=empty, QUACK_COMPILE_WORKERS=str(os.cpu_count()))
+        for shape in shapes:
+            case = make_case("glu", OP.problem(shape.fields), shape.group_sizes(), tensors)
+            quack, start = quack_call(*(case.args[name] for name in OPERANDS)), time.perf_counter()
+            quack(tuned=True)
+            torch.cuda.synchronize()
+            seconds += time.perf_counter() - start
+    return seconds
 
 
 def host_us(call):
@@ -95,7 +112,7 @@ def workspace_bytes(call):
 def measure(shape, heuristic, clock, tensors, rates):
     problem = OP.problem(shape.fields)
     case = make_case("glu", problem, shape.group_sizes(), tensors)
-    calls, tuning_s = contenders(clock, problem, case, heuristic)
+    calls = contenders(clock, problem, case, heuristic)
     verifier = Verifier(OP, problem, case)
     for call in calls.values():
         verifier.check(call, returns=True)
@@ -103,7 +120,7 @@ def measure(shape, heuristic, clock, tensors, rates):
     samples = clock.time(calls, **shape.timing | {"rounds": max(15, min(300, int(1e5 / floor)))})
     row = {"model": shape.model, "tokens": shape.tokens, "skew": shape.skew, "floor": floor}
     row |= {name: median(times) for name, times in samples.items()}
-    row |= {"quack_tuning_s": tuning_s, "workspace_bytes": workspace_bytes(calls["tuned"])}
+    row["workspace_bytes"] = workspace_bytes(calls["tuned"])
     if floor < 100:
         row["host_us"] = {name: host_us(calls[name]) for name in ("tuned", "torch", "quack_tuned")}
     return row | {"config": dict(tuner.lookup(OP.name, **shape.fields).config)}
@@ -131,7 +148,6 @@ def summarise(rows):
         ("host cost, us", ours, ""),
         ("  over quack's", ours / quack, "<= 0.25"),
         ("workspace, MiB", max(row["workspace_bytes"] for row in rows) / 2**20, "< 64"),
-        ("quack's tuning, s", sum(row["quack_tuning_s"] for row in rows), ""),
     ):
         print(f"{label:28}{value:9.3f}  {target}")
 
@@ -142,8 +158,12 @@ def main():
     )
     parser.add_argument("--held-out", action="store_true", help="other models, token counts and routing")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    parser.add_argument("--autotuner", action="store_true", help="only time the search of quack's autotuner")
     args = parser.parse_args()
     shapes, device = HELD_OUT if args.held_out else TWENTY, describe(torch.device("cuda:0"))
+    if args.autotuner:
+        print(f"quack's autotuner: {time_quacks_autotuner(shapes, SeededTensors('cuda:0')):.0f} s")
+        return
 
     # Importing quack patches the compiler, so our kernels are built first.
     prepare([(OP.name, shape.fields) for shape in shapes], torch.device("cuda:0"))
@@ -155,15 +175,12 @@ def main():
     rates = ceilings(clock)
     print(f"{device.name}: {rates.bandwidth / 1e12:.2f} TB/s, {rates.flops / 1e12:.0f} TFLOP/s; times in us")
     print(f"{'':18}tokens skew" + "".join(f"{name:>12}" for name in COLUMNS))
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ.setdefault("QUACK_CACHE_DIR", empty)
-        os.environ.setdefault("QUACK_COMPILE_WORKERS", str(os.cpu_count()))
-        for shape, heuristic in zip(shapes, heuristics, strict=True):
-            rows.append(measure(shape, heuristic, clock, tensors, rates))
-            times = "".join(f"{rows[-1][name]:12.1f}" for name in COLUMNS)
-            print(f"{shape.model:18}{shape.tokens:6}{shape.skew:5}{times}", flush=True)
-            if args.json:
-                args.json.write_text(json.dumps(rows, indent=1))
+    for shape, heuristic in zip(shapes, heuristics, strict=True):
+        rows.append(measure(shape, heuristic, clock, tensors, rates))
+        times = "".join(f"{rows[-1][name]:12.1f}" for name in COLUMNS)
+        print(f"{shape.model:18}{shape.tokens:6}{shape.skew:5}{times}", flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(rows, indent=1))
     summarise(rows)
 
 

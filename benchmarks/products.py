@@ -6,13 +6,12 @@ The shapes are the experts layer's second product, and its backward with the gra
 recomputed result. quack runs the best of its autotuner's configs, chosen on the clock that then times it.
 """
 
-import os
-import time
 from functools import partial
 from statistics import geometric_mean, median
 
 import torch
 
+from benchmarks.quack_configs import finalists
 from benchmarks.shapes import LAYERS, OTHER_LAYERS
 from benchmarks.tuned import parser_for, prepare
 from tuner.kernels.grouped.inputs import make_case
@@ -23,7 +22,6 @@ from tuner.measure.verify import Verifier
 from tuner.ops import grouped_gemm, grouped_gemm_dglu
 from tuner.runtime.devices import describe
 
-FINALISTS = 3
 TRAINING = {"prob": True, "dprob": True, "act": True, "layout": "interleaved"}  # quack has no other layout.
 
 
@@ -56,34 +54,11 @@ def contenders(op, case):
     ), dgated
 
 
-def compiled(quack):
-    """quack's calls, for each of its configs that serves this product. They compile in its own pool."""
-    from quack.cache.async_compile import CompilePending, pool_scope
-    from quack.gemm_config import config_supports, get_all_configs
-
-    waiting = [c for c in get_all_configs() if c.device_capacity == 9 and config_supports(c, varlen_m=True)]
-    calls = {}
-    with pool_scope():
-        while waiting:
-            config = waiting.pop(0)
-            try:
-                quack(config)
-                calls[config] = partial(quack, config)
-            except CompilePending:
-                waiting.append(config)
-                time.sleep(0.02)
-            except (AssertionError, ValueError) as error:
-                print(f"quack refuses {config}: {error}")
-    return calls
-
-
 def measure(op, fields, shape, clock, tensors):
     problem = op.problem(fields)
     case = make_case(op.kind, problem, shape.group_sizes(), tensors)
     ours, quack = contenders(op, case)
-    theirs = compiled(quack)
-    rough = clock.time(theirs, rounds=2, warm_s=0)
-    calls = {"ours": ours} | {c: theirs[c] for c in sorted(rough, key=lambda c: min(rough[c]))[:FINALISTS]}
+    calls = {"ours": ours} | finalists(quack, clock)
     verifier = Verifier(op, problem, case)
     for call in calls.values():
         verifier.check(call, returns=True)
@@ -98,7 +73,6 @@ def main(where):
     prepare(
         [(op.name, fields) for shape in shapes for op, fields in problems(shape)], where, not args.no_sweep
     )
-    os.environ.setdefault("QUACK_COMPILE_WORKERS", str(os.cpu_count()))
 
     clock, tensors, rows = Clock(where), SeededTensors(where), []
     print(f"{describe(where).name}, times in us: ours / quack\n{'':18}tokens{'grouped_gemm':>20}{'dGLU':>20}")
