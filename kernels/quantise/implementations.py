@@ -10,6 +10,11 @@ from tuner.spec.device import Device
 from tuner.spec.implementation import Implementation, Launch
 from tuner.spec.problem import Bucket, Problem
 
+_MOST_BLOCKS, _MOST_WARPS = 32, 64
+"""On one multiprocessor."""
+_REREAD = 0.6
+"""What reading the inputs twice adds to the bytes that are moved."""
+
 
 class TritonQuantiser(TritonImplementation):
     def __init__(self, operator: str) -> None:
@@ -26,8 +31,18 @@ class TritonQuantiser(TritonImplementation):
     def cost(self, config: Config, problem: Problem, device: Device) -> float:
         """Few rows want few steps, and many want small blocks that leave no thread idle."""
         steps = -(-problem["cols"] // config["chunk"])
-        moved = 3 * problem["rows"] * steps * config["chunk"]
+        moved = 3.0 * problem["rows"] * steps * config["chunk"]
+        moved *= 1 + _REREAD * self._evicted(config, problem, device)
         return 3 + 0.5 * steps + device.memory_us(moved) * (1 + config["warps"] / 32)
+
+    def _evicted(self, config: Config, problem: Problem, device: Device) -> float:
+        """The share of a row that has left L2 when its block reads it again, after taking its statistic."""
+        if not device.l2_bytes or (self.operator == "quantize" and problem["format"] != "int8"):
+            return 0
+        inputs = 2 if "residual" in SIGNATURES[self.operator].by_name else 1
+        blocks = min(problem["rows"], device.sm_count * min(_MOST_BLOCKS, _MOST_WARPS // config["warps"]))
+        # Each half of the L2 keeps its own copy of what its multiprocessors read.
+        return float(min(max(blocks * inputs * 2 * problem["cols"] / (device.l2_bytes / 2) - 1, 0), 1))
 
     def example(self, problem: Problem) -> Any:
         from tuner.kernels.common.triton.example import MetaTensors

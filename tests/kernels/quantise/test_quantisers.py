@@ -123,3 +123,12 @@ def test_the_residual_is_added_in_place_and_scales_are_swizzled_in_tiles_of_128_
 def test_wrong_arguments_are_refused(call, message):
     with pytest.raises(tuner.InputError, match=message):
         call(torch.ones(4, 64).bfloat16())
+
+
+def test_the_heuristic_keeps_the_rows_that_a_norm_reads_twice_within_l2():
+    def warps(name, cols):
+        shape = {"rows": 70000, "cols": cols, "format": "nvfp4"}
+        return tuner.lookup(name, gpu="H100", **shape).config["warps"]
+
+    assert warps("quantize", 2560) == warps("rmsnorm_fp4quant", 2560) == 1
+    assert warps("add_rmsnorm_fp4quant", 2560) == 4
