@@ -161,6 +161,7 @@ def layer_setups(name, sizes, where):
         args = {"x": x, "index": index.to(where), "weights": logits.softmax(1).to(x)}
         stock = partial(pair[PEER], *args.values())
         work = forward_work(size, index, 1 if "fp8" in form else 0.5 if form else 2)
+        work = replace(work, bits=8) if "fp8" in form else work
         # FP8 rounds the activations too, twice.
         yield call, args, stock, work, partial(_check_layer, stock, 0.08 if "fp8" in form else 0.02)
 
