@@ -18,10 +18,13 @@ class Candidate:
     config: Config = field(compare=False)
     provenance: Provenance = field(compare=False)
     binary: Binary | None = field(compare=False)
+    is_fallback: bool = field(compare=False)
 
     @classmethod
-    def of(cls, config: Config, provenance: Provenance, binary: Binary | None = None) -> Self:
-        return cls(config_key(config), config, provenance, binary)
+    def of(
+        cls, config: Config, provenance: Provenance, binary: Binary | None = None, is_fallback: bool = False
+    ) -> Self:
+        return cls(config_key(config), config, provenance, binary, is_fallback)
 
 
 class TrialLog:

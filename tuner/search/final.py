@@ -15,18 +15,24 @@ _CLOSE = 1.15
 _FEWEST_FINALISTS, _MOST_FINALISTS = 3, 10
 # Even one of the best three stays out of the final if it is this many times slower than the best.
 _TOO_SLOW = 3
+# A fallback must be this far ahead of the other implementations. A call that is timed alone does not show
+# what it loses in a layer, where it overlaps with no neighbour and its compile stalls the first call.
+_FALLBACK_LEAD_US = 3.0
 # A stale winner's renewal times at most this many of its finalists: those within this factor of the best.
 _MOST_LEADERS, _CLOSE_LEADER = 3, 1.1
 
 
 def challengers(log: TrialLog) -> list[Candidate]:
     """The candidates whose trials earn them a place in the final, the fastest first."""
-    best = log.best_us or math.inf
-    ranked = sorted(((time, one) for one, time in log.times.items() if time), key=lambda pair: pair[0])
+    times = {one: time for one, time in log.times.items() if time}
+    to_beat = min((times[one] for one in times if not one.is_fallback), default=math.inf) - _FALLBACK_LEAD_US
+    ranked = [
+        one for one in sorted(times, key=times.__getitem__) if not one.is_fallback or times[one] < to_beat
+    ]
     return [
         one
-        for rank, (time, one) in enumerate(ranked[:_MOST_FINALISTS])
-        if time < best * (_TOO_SLOW if rank < _FEWEST_FINALISTS else _CLOSE)
+        for rank, one in enumerate(ranked[:_MOST_FINALISTS])
+        if times[one] < times[ranked[0]] * (_TOO_SLOW if rank < _FEWEST_FINALISTS else _CLOSE)
     ]
 
 

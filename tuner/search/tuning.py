@@ -216,8 +216,9 @@ def tuning_for(job: Job, options: Options, pool: CompilePool) -> Tuning:
     op, problem, device, key = job.op, job.problem, job.device, job.key
     codes = {one.name: provenance(one) for one in op.implementations}
     candidates = [
-        Candidate.of(config, codes[op.implementation(config).name], Binary.of(op, config, problem, device))
+        Candidate.of(config, codes[owner.name], Binary.of(op, config, problem, device), owner.is_fallback)
         for config in op.ranked(key.bucket, device)
+        for owner in [op.implementation(config)]
     ]
     shipped = (one.config for one in consider(Snapshot(), op, key.bucket, device))
     return Tuning(

@@ -58,7 +58,7 @@ class Implementation(ABC):
     support: tuple[Support, ...] = (Support(),)
     """The architectures, types and sizes that it serves. `tuner ops` prints them."""
     is_fallback: bool = False
-    """Whether it is so slow that only its best config competes where another implementation serves."""
+    """Where another implementation serves, only its best config competes, and that needs a clear lead."""
     _given_code: frozenset[str] = frozenset()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
