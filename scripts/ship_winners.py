@@ -15,8 +15,8 @@ import json
 import math
 import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import astuple, replace
 from itertools import product
@@ -123,23 +123,40 @@ def serves(entry: Entry) -> bool:
     return first is not None and first.entry is entry and first.skipped is None
 
 
+def is_of_first_implementation(entry: Entry) -> bool:
+    """A later one, such as Triton's on Hopper, would compile while a new user's call waits."""
+    op = registry.get(entry.op)
+    first = next(iter(op.configs(entry.key.bucket, named(entry.arch, entry.gpu))))
+    return op.implementation(json.loads(entry.config)) is op.implementation(first)
+
+
+def is_of_this_code(entry: Entry) -> bool:
+    return entry.source_hash in source_hashes(registry.get(entry.op))
+
+
 def fit_to_ship(db: str, planned: Plan) -> dict[Entry, str]:
-    """The database's planned winners that serve, each with its part, in the order of the plan."""
+    """One of the database's winners for each GPU and planned bucket, with its part, in the plan's order.
+
+    It is this code's winner, or else the newest that serves.
+    """
+    found: dict[object, list[Entry]] = defaultdict(list)
     with Store(db) as store:
-        places = {entry: (entry.op, entry.version, entry.key.bucket) for entry in standing_entries(store)[1]}
-    order = {place: number for number, place in enumerate(planned)}
-    entries = [entry for entry, place in places.items() if place in planned and serves(entry)]
-    entries.sort(key=lambda entry: (entry.gpu, order[places[entry]]))
-    return {entry: planned[places[entry]][0] for entry in entries}
+        for entry in standing_entries(store)[1]:
+            place = entry.op, entry.version, entry.key.bucket
+            if place in planned and serves(entry) and is_of_first_implementation(entry):
+                found[entry.gpu, place].append(entry)
+    return {
+        max(found[gpu, place], key=lambda one: (is_of_this_code(one), one.measured_at)): planned[place][0]
+        for gpu, place in product(sorted({entries[0].gpu for entries in found.values()}), planned)
+        if (gpu, place) in found
+    }
 
 
 def sweep(db: str, planned: Plan, parts: list[str], trials: int, deadline: float, scratch: Path) -> None:
     """One sweep for all parts, so that its workers start once and compile ahead of the GPU."""
     device = find_device()
     mine = [entry for entry in fit_to_ship(db, planned) if entry.gpu == device.name]
-    done = {
-        (one.op, one.key.bucket) for one in mine if one.source_hash in source_hashes(registry.get(one.op))
-    }
+    done = {(entry.op, entry.key.bucket) for entry in mine if is_of_this_code(entry)}
     left = [
         {"op": op.name, **problem}
         for wanted in dict.fromkeys(parts)
@@ -160,21 +177,35 @@ def sweep(db: str, planned: Plan, parts: list[str], trials: int, deadline: float
             tuner.sweep(workload=workload, trials=trials, db=db, progress=watch)
 
 
-def write(db: str, planned: Plan, out: Path) -> None:
+def copy_winners(db: str, entries: Collection[Entry], scratch: Path) -> str:
+    """A new database with only these winners, and the failed trials of their buckets."""
+    path, copy = scratch / "buckets.json", str(scratch / "chosen.db")
+    export_file(path, db, brief=True, keys=[entry.key for entry in entries])
+    import_file(path, copy, force=False)
+    with Store(copy) as store:
+        for other in set(standing_entries(store)[1]).difference(entries):
+            store.withdraw(other.key, store.winner(other.key, prefer=[other.source_hash]))
+    return copy
+
+
+def write(db: str, planned: Plan, out: Path, scratch: Path) -> None:
     entries = fit_to_ship(db, planned)
-    for arch in {entry.arch for entry in entries} | set(shipped.architectures()):
-        path, keys = out / f"{arch}{shipped.SUFFIX}", [one.key for one in entries if one.arch == arch]
-        if keys and (arch != "cpu" or out != shipped.FOLDER):
+    chosen = copy_winners(db, entries, scratch)
+    counts = Counter(entry.arch for entry in entries)
+    for arch in {*counts, *shipped.architectures()}:
+        path = out / f"{arch}{shipped.SUFFIX}"
+        if counts[arch] and (arch != "cpu" or out != shipped.FOLDER):
             out.mkdir(parents=True, exist_ok=True)
-            export_file(path, db, brief=True, keys=keys)
-            print(f"{path}: {len(keys)} winners in {path.stat().st_size:,} bytes")
+            export_file(path, chosen, brief=True, arch=arch)
+            print(f"{path}: {counts[arch]} winners in {path.stat().st_size:,} bytes")
             if path.stat().st_size > MAX_BYTES:
                 raise InputError(f"{path} is larger than {MAX_BYTES:,} bytes: plan fewer buckets")
         else:
             path.unlink(missing_ok=True)
     totals = Counter(part for part, _, _ in planned.values())
+    fresh = Counter((entry.gpu, part) for entry, part in entries.items() if is_of_this_code(entry))
     for (gpu, part), count in Counter((entry.gpu, part) for entry, part in entries.items()).items():
-        print(f"  {gpu}, {part}: {count} of {totals[part]}")
+        print(f"  {gpu}, {part}: {count} of {totals[part]}, {fresh[gpu, part]} from this code")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -204,7 +235,7 @@ def main(argv: list[str] | None = None) -> None:
             if args.parts:
                 sweep(db, planned, args.parts, args.trials, deadline, Path(scratch))
         finally:
-            write(db, planned, out)
+            write(db, planned, out, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,23 @@
 """The script that writes the shipped winners, and the files that it has written."""
 
+import gzip
+import json
 from dataclasses import replace
 
 import pytest
 
 import tuner
 from scripts import ship_winners
-from tests.support.scale import OLD, SCALE, promote, winner
+from tests.support.scale import OLD, SCALE, promote, trial, winner
+from tuner.db.entries import standing_entries
 from tuner.runtime import shipped
 from tuner.runtime.devices import find_device
 from tuner.search.exchange import import_file
+from tuner.search.jobs import key_for
 from tuner.spec import registry
+from tuner.spec.device import H100
 from tuner.spec.errors import InputError
+from tuner.spec.provenance import provenance
 
 
 @pytest.fixture
@@ -31,6 +37,8 @@ def test_every_shipped_winner_still_serves(arch, monkeypatch):
     assert import_file(path, None, force=False).promoted == len(whole) > 0
     assert {one: shipped.family(one) for one in whole.families} == whole.families
     assert [entry.key for entry in whole if not ship_winners.serves(entry)] == []
+    assert len({entry.key for entry in whole}) == len(whole)
+    assert {json.loads(entry.config)["impl"] for entry in whole} == {"cute"}
 
 
 @pytest.mark.parametrize("gpu", ["H100", "H200"])
@@ -58,6 +66,33 @@ def test_only_planned_winners_that_serve_are_written(ship, small_plan, store):
     shipped.reset()
     kept = [(one.gpu[:4], one.key.bucket.upper["rows"]) for one in shipped.winners("sm_90a")]
     assert kept == [("H100", 4), ("H200", 8)]
+
+
+def test_a_winner_of_another_implementation_is_not_shipped(ship, store):
+    op = registry.get("moe_sort")
+    triton, cute = {"impl": "triton", "chunk": 256}, {"impl": "cute", "warps": 8}
+    for tokens, config in ((8, triton), (16, cute), (16, triton)):
+        key = key_for(op, op.problem({"experts": 512, "top_k": 10, "tokens": tokens}), H100)
+        promote(
+            store, replace(winner(), key=key, config=config, provenance=provenance(op.implementation(config)))
+        )
+    ship_winners.main(["--db", store.name])
+    shipped.reset()
+    (kept,) = shipped.winners("sm_90a")
+    assert (kept.key.bucket.upper["tokens"], json.loads(kept.config)) == (16, cute)
+
+
+def test_only_this_codes_winner_is_written_with_its_date_and_failed_trials(ship, small_plan, store):
+    promote(store, new := winner(4, gpu="H100"))
+    (stored,) = standing_entries(store)[1]
+    ship(winner(2, gpu="H100", code=OLD))
+    store.add_trials(new.key, [trial(4), trial(8, error="illegal address")])
+    ship_winners.main(["--db", store.name])
+    written = json.loads(gzip.decompress((shipped.FOLDER / f"sm_90a{shipped.SUFFIX}").read_bytes()))
+    assert [(one["config"]["block"], one["measured_at"]) for one in written["winners"]] == [
+        (4, stored.measured_at)
+    ]
+    assert [one["config"]["block"] for one in written["trials"]] == [8]
 
 
 def test_a_sweep_goes_on_where_the_last_one_stopped(ship, monkeypatch, tmp_path, capsys):
