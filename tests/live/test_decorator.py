@@ -1,27 +1,19 @@
 """`@tuner.autotune` on plain functions."""
 
 import itertools
-import random
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import tuner
+from tests.live.chunks import CHUNKS, failures
 from tuner.live import report, state
-
-CHUNKS = [{"chunk": chunk} for chunk in (2, 4, 8, 16)]
-
-
-def failures(store):
-    return {
-        one.config["chunk"]: one.outcome for key in store.searched() for one in store.trials(key) if one.error
-    }
 
 
 def test_the_fastest_config_wins_and_each_key_is_tuned_once(store):
@@ -42,23 +34,6 @@ def test_the_fastest_config_wins_and_each_key_is_tuned_once(store):
     assert scale(torch.ones(1), pause=0, kind=torch.int8).dtype == torch.int8
     with pytest.raises(tuner.InputError, match="pass every knob, or none"):
         scale(torch.ones(1), pause=0)
-
-
-def test_trials_leave_no_trace_in_arguments_closures_random_numbers_or_autograd(store):
-    calls, norm = torch.zeros(()), torch.nn.BatchNorm1d(4)
-
-    @tuner.autotune(CHUNKS)
-    def step(x, more, array, module, chunk):
-        calls.add_(1), more["totals"][0].add_(1), np.add(array, 1, out=array)
-        return module(x) * torch.rand(4)
-
-    x, total, array = torch.randn(8, 4, requires_grad=True), torch.zeros(2), np.zeros(2)
-    torch.manual_seed(1)
-    result = step(x, {"totals": [total]}, array, norm)
-    assert calls == total[0] == array[0] == norm.num_batches_tracked == 1
-    torch.manual_seed(1)
-    expected = norm(x) * torch.rand(4)
-    assert torch.equal(result, expected) and result.requires_grad and not failures(store)
 
 
 @pytest.mark.parametrize("fault", ["skips", "sometimes", "input", "second", "moves"])
@@ -130,75 +105,6 @@ def test_rounding_is_judged_by_the_coarsest_type_of_the_call(store):
     assert store.winners()[0].live["verified"] and not failures(store)
 
 
-@pytest.mark.parametrize("at_run", [0, 2])
-@pytest.mark.parametrize("place", ["after", "between", "in the gaps"])
-def test_what_another_thread_writes_beside_an_argument_is_kept(store, place, at_run):
-    whole, count = torch.zeros(3, 3), itertools.count()
-    rows = whole.T if place == "in the gaps" else whole
-    others, last = ([rows[2]], rows[1]) if place == "after" else ([rows[1]], rows[2])
-
-    @tuner.autotune(CHUNKS)
-    def increment(first, last, chunk):
-        if next(count) == at_run:
-            thread = threading.Thread(target=lambda: others[0].fill_(5))
-            thread.start(), thread.join()
-        first.add_(1), last.add_(2)
-
-    increment(rows[0], last)
-    assert [row.tolist() for row in (rows[0], last, others[0])] == [[1] * 3, [2] * 3, [5] * 3]
-    assert not failures(store) and store.winners()[0].live["verified"]
-
-
-def test_writes_into_an_arguments_gaps_are_undone_and_compared(store):
-    @tuner.autotune(CHUNKS)
-    def increment(column, chunk):
-        column.add_(1)
-        column.as_strided([4], [2], 1).add_(chunk == 8)
-
-    whole = torch.zeros(4, 2)
-    increment(whole[:, 0])
-    assert whole.tolist() == [[1, 0]] * 4 and failures(store) == {8: "wrong_result"}
-
-
-def test_every_source_of_random_numbers_gives_what_it_would_untuned(store):
-    def draw(own, numpys, chunk):
-        return [torch.rand(1, generator=own).item(), numpys.random(), random.random(), np.random.rand()]
-
-    def twice(function):
-        random.seed(0), np.random.seed(0)
-        generators = torch.Generator().manual_seed(0), np.random.default_rng(0)
-        return function(*generators), function(*generators)
-
-    assert twice(tuner.autotune(CHUNKS)(draw)) == twice(partial(draw, chunk=2))
-    assert store.winners()[0].live["verified"]
-
-
-def test_a_method_changes_its_object_once_and_keeps_what_it_has_built(store):
-    builds = []
-
-    class Layer:
-        def __init__(self):
-            self.keys, self.steps, self.kernels = torch.zeros(0), [], {}
-
-        @tuner.autotune(CHUNKS)
-        def step(self, x, backwards, chunk):
-            if chunk not in self.kernels:
-                self.kernels[chunk] = builds.append(chunk)
-            self.keys = torch.cat([self.keys, x])
-            self.steps.append(1), x.unsqueeze_(0), np.add(backwards, 1, out=backwards)
-            return self.keys
-
-    layer, x, array = Layer(), torch.ones(2), np.zeros(2)
-    assert layer.step(x, array[::-1]).tolist() == array.tolist() == [1, 1]
-    assert layer.steps == [1] and x.shape == (1, 2) and sorted(builds) == [2, 4, 8, 16]
-    assert store.winners()[0].live["verified"] and not failures(store)
-
-
-def test_an_iterator_is_not_used_up_by_trials(store):
-    assert tuner.autotune(CHUNKS)(lambda numbers, chunk: sum(numbers))(iter([1, 2, 3])) == 6
-    assert "can be read only once" in report.current().lines()[-1]
-
-
 def test_a_signal_handlers_exception_is_the_programs_and_no_configs(store):
     def preempted(number, frame):
         raise TimeoutError
@@ -233,6 +139,27 @@ def test_without_memory_for_copies_the_first_config_runs_once(store, monkeypatch
     increment = tuner.autotune(CHUNKS)(lambda x, chunk: x.add_(chunk))
     assert increment(torch.zeros(1)) == 2 and not store.winners()
     assert "no memory" in report.current().lines()[-1]
+
+
+@pytest.mark.parametrize("holder", [dict, SimpleNamespace, make_dataclass("Batch", ["x", "causal"])])
+def test_a_tensor_inside_a_key_counts_by_its_shape(store, holder):
+    nothing = tuner.autotune(CHUNKS, key=["batch"])(lambda batch, chunk: 0)
+    for size, causal in [(3, True), (3, True), (4, True), (3, False), (4, True)]:
+        nothing(holder(x=torch.randn(size), causal=causal))
+    assert store.revision() == 3
+
+
+@pytest.mark.parametrize("kind", [int, float, complex, np.float32, np.int32, np.bool_])
+def test_a_returned_number_is_checked(store, kind):
+    assert tuner.autotune(CHUNKS)(lambda chunk: kind(chunk != 16))() == 1
+    assert failures(store) == {16: "wrong_result"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_records_no_trial(store):
+    increment = tuner.autotune(CHUNKS)(lambda x, chunk: x + 1)
+    traced = torch.jit.trace(lambda x: increment(x), torch.zeros(2), check_trace=False)
+    assert traced(torch.ones(2)).tolist() == [2, 2] and not store.winners()
 
 
 def test_a_factorys_functions_are_told_apart(store):

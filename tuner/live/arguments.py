@@ -7,15 +7,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from tuner.live.foreign import as_tensor, is_array
 from tuner.measure import memory, nested
 from tuner.runtime.tensors import span
 
 _ADDRESSES = range(2**32, 2**57)
 _LONGEST_TABLE = 1 << 16
+# Other threads change the objects of these packages at any time, so they must never be put back.
+_SHARED_WITH_THREADS = {"asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading"}
 
 
 def walk(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -23,7 +25,8 @@ def walk(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     queue, seen = deque(arguments.items()), {}
     while queue:
         path, value = queue.popleft()
-        if id(value) not in seen:
+        package = str(type(value).__module__).partition(".")[0]
+        if id(value) not in seen and package not in _SHARED_WITH_THREADS:
             seen[id(value)] = value
             yield path, value
             queue.extend((f"{path}.{key}", item) for key, item in (nested.children(value) or {}).items())
@@ -33,17 +36,32 @@ def tensors_of(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
     """The plain tensors that hold the arguments' data, by their paths."""
     found: dict[str, Tensor] = {}
     for path, value in walk(arguments):
-        if isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
-            value = _on_the_same_memory(value)
-        if isinstance(value, Tensor):
-            parts = [part for part in memory.dense_parts(value) if part.numel()]
+        if isinstance(tensor := as_tensor(value), Tensor):
+            parts = [part for part in memory.dense_parts(tensor) if part.numel()]
             found |= {f"{path}.{i}" if len(parts) > 1 else path: part for i, part in enumerate(parts)}
     return found
 
 
+def hidden_array(arguments: Mapping[str, Any]) -> str | None:
+    """The path of another library's array whose memory cannot be reached, if there is one."""
+    insides: tuple[str, ...] = ()
+    for path, value in walk(arguments):
+        if is_array(value) and not path.startswith(insides):
+            if as_tensor(value) is value and not tensors_of({path: value}):
+                return path
+            insides += (f"{path}.",)
+    return None
+
+
+def gradients_of(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The gradients that a backward pass would add to, by their paths."""
+    leaves = ((path, one) for path, one in walk(arguments) if isinstance(one, Tensor) and one.is_leaf)
+    return {f"{path}.grad": one.grad for path, one in leaves if one.grad is not None}
+
+
 def is_real(arguments: Mapping[str, Any]) -> bool:
-    """Whether the tensors have memory, unlike those that a program is traced with."""
-    return all(map(_has_memory, tensors_of(arguments).values()))
+    """Whether the call is meant to run, rather than to be traced."""
+    return not torch.jit.is_tracing() and all(map(_has_memory, tensors_of(arguments).values()))
 
 
 def behind_addresses(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -75,12 +93,3 @@ def _live_tensors() -> Iterator[Tensor]:
 
 def _has_memory(tensor: Tensor) -> bool:
     return tensor.device.type != "meta" and not hasattr(tensor, "fake_mode")
-
-
-def _on_the_same_memory(array: np.ndarray) -> Tensor:
-    backwards = tuple(axis for axis, step in enumerate(array.strides) if step < 0)
-    forwards = np.flip(array, backwards) if backwards else array
-    try:
-        return torch.from_numpy(forwards)
-    except (TypeError, ValueError):  # PyTorch lacks some of NumPy's types.
-        return torch.from_numpy(forwards[..., None].view(np.uint8))

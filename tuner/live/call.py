@@ -84,6 +84,15 @@ class Call(ABC):
     def run(self, config: Config, inspect: Callable[[Any], None] | None = None) -> None:
         """Run a trial. `inspect` is called with what the kernel returned, while its results are in place."""
 
+    def rehearse(self, run: Callable[[], object]) -> None:
+        """Learn what a trial changes beside memory. `run` runs one, from the saved state of the memory."""
+        return None
+
+    @property
+    def forgets_builds(self) -> bool:
+        """Whether a checked run drops what earlier runs have built, so that their configs must run again."""
+        return False
+
     def prepare(self) -> None:
         """Do what must come before each run, and is no part of its time."""
         return None

@@ -6,18 +6,16 @@ Called by itself, such a function would be traced again at every call.
 import atexit
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, get_origin
 
-import torch
 from torch import Tensor
 
 from tuner.live import pool
 from tuner.live.call import LiveOperator
+from tuner.live.foreign import cute_types
 from tuner.measure.compiler import Binary
 from tuner.runtime.kernel_cache import compile_kernel, load_kernel, object_path
 from tuner.runtime.tensors import is_plain
@@ -50,25 +48,6 @@ def call_signature(values: Iterable[Any]) -> tuple[Any, ...]:
             for value in values
         ]
     )
-
-
-def as_torch(value: Any) -> Any:
-    """A tensor from `from_dlpack` as a PyTorch tensor on the same memory, and anything else as it is."""
-    runtime = sys.modules.get("cutlass.cute.runtime")
-    if not (runtime and type(value) is runtime._Tensor):
-        return value
-    kind = next((ours for ours, theirs in _element_types().items() if theirs is value.element_type), None)
-    if kind is None:
-        return value
-    shape, stride = value.shape, value.stride
-    size = (sum((extent - 1) * step for extent, step in zip(shape, stride, strict=True)) + 1) * kind.itemsize
-    device = (
-        torch.device("cuda", torch.cuda.current_device())
-        if value.memspace.name == "gmem"
-        else torch.device("cpu")
-    )
-    storage = torch._C._construct_storage_from_data_pointer(value.data_ptr, device, size)
-    return torch.empty(0, dtype=kind, device=device).set_(storage, 0, shape, stride)
 
 
 def constants(function: Any) -> set[str]:
@@ -147,25 +126,13 @@ def _fake(value: Any, parameter: inspect.Parameter) -> Any:
         return runtime.make_fake_stream(use_tvm_ffi_env_stream=value is parameter.empty)
     if value is None or type(value) in (bool, int, float):
         return value
-    if not (
-        isinstance(value, Tensor) and is_plain(value) and value.is_cuda and value.dtype in _element_types()
-    ):
+    if not (isinstance(value, Tensor) and is_plain(value) and value.is_cuda and value.dtype in cute_types()):
         raise TypeError(f"the argument {parameter.name} is no number, stream or plain GPU tensor")
     address = value.data_ptr() | _ALIGNMENT  # Its lowest set bit is the alignment, up to that limit.
-    kind = _element_types()[value.dtype]
+    kind = cute_types()[value.dtype]
     return runtime.make_fake_tensor(
         kind, tuple(value.shape), value.stride(), assumed_align=address & -address
     )
-
-
-@cache
-def _element_types() -> dict[torch.dtype, Any]:
-    import cutlass
-
-    names = {"bfloat16": "BFloat16", "float8_e4m3fn": "Float8E4M3FN", "float8_e5m2": "Float8E5M2"}
-    plain = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8")
-    names |= {name: name.capitalize() for name in plain}
-    return {getattr(torch, ours): getattr(cutlass, theirs) for ours, theirs in names.items()}
 
 
 def _remove(path: Path, owner: int) -> None:

@@ -5,7 +5,9 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import is_dataclass
 from functools import cached_property, partial, wraps
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,14 @@ import torch
 from torch import Tensor
 
 from tuner.live import cute, known
-from tuner.live.arguments import is_real, tensors_of
+from tuner.live.arguments import gradients_of, is_real, tensors_of
 from tuner.live.call import Call, LiveOperator
 from tuner.live.choice import choose, outside_dynamo
+from tuner.live.foreign import from_cute
 from tuner.live.naming import function_name, storable
 from tuner.live.objects import SavedObjects
 from tuner.live.signals import ignoring_errors, is_from_a_handler
+from tuner.measure import nested
 from tuner.measure.compiler import Binary
 from tuner.measure.verify import PoisonedAllocations
 from tuner.spec import loaded
@@ -163,7 +167,7 @@ class _FunctionCall(Call):
         key: dict[str, Any],
     ) -> None:
         self._tuned, self._args, self._kwargs = tuned, args, kwargs
-        seen = {name: cute.as_torch(value) for name, value in arguments.items()}
+        seen = {name: from_cute(value) for name, value in arguments.items()}
         tensors = tensors_of(seen).values()
         reached = _reachable(tuned.inner) | seen
         devices = [one.device for one in tensors or tensors_of(reached).values() if one.device.type != "meta"]
@@ -171,7 +175,7 @@ class _FunctionCall(Call):
         if not devices and torch.cuda.is_initialized():
             where = torch.device("cuda", torch.cuda.current_device())
         dtypes = [one.dtype for value in seen.values() for one in _dtype_holders(value)]
-        super().__init__(tuned.op, reached, key, dtypes, where)
+        super().__init__(tuned.op, reached | gradients_of(reached), key, dtypes, where)
         self._compiled: dict[str, cute.Compiled | None] = {}
         self._launches: dict[int, Callable[..., Any]] = {}
 
@@ -199,14 +203,23 @@ class _FunctionCall(Call):
         """Every run draws the same random numbers, and so does the program afterwards."""
         self._objects.restore()
 
-    finish = prepare
+    def rehearse(self, run: Callable[[], object]) -> None:
+        self._objects.rehearse(run)
+
+    @property
+    def forgets_builds(self) -> bool:
+        return self._objects.has_work_done_once
+
+    def finish(self) -> None:
+        self._objects.restore_all()
 
     def run(self, config: Config, inspect: Callable[[Any], None] | None = None) -> None:
         if id(config) not in self._launches:
             self._launches[id(config)] = self._launch(config_key(config))
+        if inspect:
+            self._objects.restore_all()
         with PoisonedAllocations() if inspect else nullcontext():
             result = self._launches[id(config)](*self._args, **self._kwargs)
-        self._objects.has_run = True
         if inspect:
             inspect(result)
 
@@ -287,4 +300,7 @@ def _key_value(value: Any) -> Any:
         return tuple(value.shape)
     if isinstance(value, list | tuple):
         return tuple(map(_key_value, value))
+    if isinstance(value, Mapping | SimpleNamespace) or is_dataclass(type(value)):
+        items = nested.children(value) or {}
+        return tuple(sorted((str(name), _key_value(item)) for name, item in items.items()))
     return () if isinstance(value, Tensor) else storable(value)

@@ -1,4 +1,4 @@
-"""What a function's trials may change beside memory: random numbers, tensors' shapes, and containers."""
+"""What a function's trials may change beside memory: random numbers, tensors' attributes, and containers."""
 
 import random
 from collections import deque
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tuner.live.arguments import walk
+from tuner.live.signals import ignoring_errors
 
 _CONTAINERS = (dict, list, set, deque, bytearray)
 _Contents = dict[int, list[Any]]
@@ -22,8 +23,8 @@ _Contents = dict[int, list[Any]]
 class SavedObjects:
     """The objects that the arguments lead to, as they were before the first run.
 
-    Only a container that changes in the second run as well is put back, such as a cache of keys that grows.
-    One that is filled once, as with compiled kernels, must stay filled, or every run would fill it again.
+    A run that is checked, and the program's own call, find them all as they were. A timed run keeps what
+    an earlier one has done only once, such as filling a dict with compiled kernels, or it would time that.
     """
 
     def __init__(self, arguments: Mapping[str, Any], where: torch.device) -> None:
@@ -32,39 +33,80 @@ class SavedObjects:
         if where.type == "cuda":
             generators.append(torch.cuda.default_generators[where.index])
         self._rewinds = list(filter(None, map(_rewinder, generators)))
-        self._tensors = [(one, one.data) for one in objects if type(one) in (Tensor, torch.nn.Parameter)]
+        tensors = [one for one in objects if type(one) in (Tensor, torch.nn.Parameter)]
+        self._tensors = [(one, one.data) for one in tensors]
+        self._gradients = [(one, one.grad) for one in tensors if one.is_leaf]
         held = (one if isinstance(one, _CONTAINERS) else _attributes(one) for one in objects)
         self._containers = {id(one): one for one in held if one is not None}
         self._saved = self._contents(self._containers)
-        self._after_first: _Contents | None = None
-        self._changing: list[int] | None = None
-        self.has_run = False
-        """The owner sets this once a run has succeeded."""
+        self._is_rehearsed = False
+        self._written: _Contents = {}
+        """The saved items of the containers that a run changes."""
+        self._always_written: _Contents = {}
+        """Those of the containers that the next run changes again."""
+
+    @property
+    def has_work_done_once(self) -> bool:
+        return len(self._written) > len(self._always_written)
+
+    def rehearse(self, run: Callable[[], object]) -> None:
+        """Find out which containers a run changes, unless one that worked has shown it already."""
+        if self._is_rehearsed:
+            return
+        self._is_rehearsed = _works(run)
+        if not (changed := self._changed(self._saved)):
+            return
+        after_first = self._contents(changed)
+        self._put_back(changed)
+        _works(run)
+        # Another thread's change shows by not coming back in the rerun.
+        written = self._changed(changed)
+        self._put_back({key: items for key, items in after_first.items() if key not in written})
+        if self._is_rehearsed:
+            after_second = self._contents(written)
+            repeated = self._changed(after_second) if _works(run) else written
+            self._written, self._always_written = written, {key: written[key] for key in repeated}
+        self._put_back(written)
 
     def restore(self) -> None:
-        """Call this before each run, and after the last."""
+        """Call this before each run."""
         for rewind in self._rewinds:
             rewind()
         for tensor, saved in self._tensors:
             if tensor.layout == torch.strided and _geometry(tensor) != _geometry(saved):
                 tensor.data = saved
-        if self._changing is None and self._after_first is not None:
-            self._changing = self._changed(self._after_first)
-        elif self._changing is None and self.has_run:
-            self._after_first = self._contents(self._changed(self._saved))
-        for key in self._changing or ():
-            _refill(self._containers[key], self._saved[key])
+        for tensor, gradient in self._gradients:
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
+        self._put_back(self._always_written)
+
+    def restore_all(self) -> None:
+        """Call this before a run that is checked, and after the last."""
+        self.restore()
+        self._put_back(self._written)
 
     def _contents(self, keys: Iterable[int]) -> _Contents:
         return {key: _items(self._containers[key]) for key in keys}
 
-    def _changed(self, earlier: _Contents) -> list[int]:
+    def _changed(self, earlier: _Contents) -> _Contents:
+        """The part of `earlier` that no longer holds."""
         now = self._contents(earlier)
-        return [
-            key
+        return {
+            key: was
             for key, was in earlier.items()
             if len(was) != len(now[key]) or not all(map(is_, was, now[key]))
-        ]
+        }
+
+    def _put_back(self, contents: _Contents) -> None:
+        for key, items in contents.items():
+            _refill(self._containers[key], items)
+
+
+def _works(run: Callable[[], object]) -> bool:
+    with ignoring_errors():  # The config's trial meets the same error, and stores it.
+        run()
+        return True
+    return False
 
 
 def _rewinder(generator: Any) -> Callable[[], object] | None:

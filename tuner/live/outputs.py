@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ _CANCELLED = 1e-3
 _ON_EDGE = 0.01
 # Where a long float32 sum cancels, each config leaves other noise, of up to this share of a typical row.
 _SUM_NOISE = 2**-16
+_NUMBERS = {int: torch.int64, float: torch.float32, complex: torch.complex64}
 
 
 class Outputs:
@@ -33,9 +35,10 @@ class Outputs:
         """Copies of the outputs by name, with None for an argument that is as it was."""
         found: dict[str, Any] = {name: region.written() for name, region in self._regions.items()}
         for path, leaf in nested.leaves(returned, "result"):
-            if isinstance(leaf, float) or (isinstance(leaf, int) and abs(leaf) < 2**63):
-                dtype = torch.float32 if isinstance(leaf, float) else torch.int64
-                found[f"the {path}"] = torch.tensor(leaf, dtype=dtype, device="cpu")
+            number = leaf.item() if isinstance(leaf, np.generic) else leaf
+            dtype = next((dtype for kind, dtype in _NUMBERS.items() if isinstance(number, kind)), None)
+            if dtype and (dtype != torch.int64 or abs(number) < 2**63):
+                found[f"the {path}"] = torch.tensor(number, dtype=dtype, device="cpu")
         return found | {f"the {path}": one.clone() for path, one in tensors_of({"result": returned}).items()}
 
     def difference(self, name: str, wanted: Any, got: Any) -> str | None:

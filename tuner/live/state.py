@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tuner.live.arguments import behind_addresses, tensors_of
+from tuner.live.arguments import behind_addresses, hidden_array, tensors_of
 from tuner.measure import memory
 from tuner.measure.clock import synchronize
 from tuner.measure.failures import Failure
@@ -192,8 +192,8 @@ class SavedState:
         for name, value in arguments.items():
             if isinstance(value, Iterator):
                 raise NoCopiesError(f"its argument {name} can be read only once")
-            if hasattr(value, "data_ptr") and not (isinstance(value, Tensor) or tensors_of({name: value})):
-                raise NoCopiesError(f"its argument {name} is an address with no tensor behind it")
+        if path := hidden_array(arguments):
+            raise NoCopiesError(f"its argument {path} is an address with no tensor behind it")
         by_buffer: dict[object, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in (tensors_of(arguments) | behind_addresses(arguments)).items():
             by_buffer[tensor.device, memory.address(tensor), tensor.untyped_storage().nbytes()][name] = tensor

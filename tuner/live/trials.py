@@ -95,6 +95,9 @@ class Trials:
         self._gather_votes(step.finalists)
         if self._convict() or any(map(log.failed, step.finalists)):
             return None
+        for one in step.finalists if self._call.forgets_builds else ():
+            self._before()
+            self._call.run(one.config)
         calls = [[partial(self._timed_run, one)] for one in step.finalists]
         progress = self._turn.show_progress
         timings = time_final(
@@ -145,6 +148,7 @@ class Trials:
 
     def _cast_vote(self, candidate: Candidate) -> None:
         if self._vote:
+            self._call.rehearse(partial(self._outputs, candidate))
             outputs = self._outputs(candidate)
             with needing_memory():
                 self._vote.cast(candidate.key, outputs)
@@ -156,9 +160,11 @@ class Trials:
     def _repeat(self, winner: Candidate, vote: Vote, run_s: float) -> None:
         """Run the winner again and again. A result that differs from its first becomes its vote."""
         # The time that this thread waits for a core does not count, or a busy host would check less.
-        allowed_s, start = _REPEAT_S[self._call.where.type], time.thread_time()
+        # A build does, though it may be another process's work.
+        now = time.monotonic if self._call.forgets_builds else time.thread_time
+        allowed_s, start = _REPEAT_S[self._call.where.type], now()
         for count in range(_MOST_REPEATS):
-            if count >= _FEWEST_REPEATS and max(time.thread_time() - start, count * run_s) > allowed_s:
+            if count >= _FEWEST_REPEATS and max(now() - start, count * run_s) > allowed_s:
                 return
             outputs = self._outputs(winner)
             with needing_memory():
