@@ -40,17 +40,17 @@ def test_trials_leave_no_trace_in_arguments_closures_random_numbers_or_autograd(
 def test_what_another_thread_writes_beside_an_argument_is_kept(store, place, at_run):
     whole, count = torch.zeros(3, 3), itertools.count()
     rows = whole.T if place == "in the gaps" else whole
-    others, last = ([rows[2]], rows[1]) if place == "after" else ([rows[1]], rows[2])
+    other, last = (rows[2], rows[1]) if place == "after" else (rows[1], rows[2])
+    thread = threading.Thread(target=other.fill_, args=[5])
 
     @tuner.autotune(CHUNKS)
     def increment(first, last, chunk):
         if next(count) == at_run:
-            thread = threading.Thread(target=lambda: others[0].fill_(5))
             thread.start(), thread.join()
         first.add_(1), last.add_(2)
 
     increment(rows[0], last)
-    assert [row.tolist() for row in (rows[0], last, others[0])] == [[1] * 3, [2] * 3, [5] * 3]
+    assert [row.tolist() for row in (rows[0], last, other)] == [[1] * 3, [2] * 3, [5] * 3]
     assert not failures(store) and store.winners()[0].live["verified"]
 
 
@@ -141,24 +141,59 @@ def test_what_only_a_first_run_does_is_undone_too(store, function):
     assert tuned == untuned and store.winners() and "wrong_result" not in failures(store).values()
 
 
+TOTALS = {}
+
+
+def add_to_global(chunk=None):
+    [TOTALS[name].add_(1) for name in ["total"]]
+
+
+class Adder:
+    def __init__(self, total):
+        self.totals = [total]
+
+    def __call__(self, chunk):
+        self.totals[0].add_(1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda total: (partial(lambda out, chunk: out.add_(1), total),),
+        lambda total: (partial(lambda chunk, out: out.add_(1), out=total),),
+        lambda total: (Adder(total),),
+        lambda total: (Adder(total).__call__,),
+        lambda total: (torch.no_grad()(lambda chunk: total.add_(1)),),
+        lambda total: (add_to_global,),
+        lambda total: (lambda chunk: add_to_global(),),
+        lambda total: (lambda callback, chunk: callback(1), total.add_),
+        lambda total: (lambda callback, chunk: callback(1), lambda amount: total.add_(amount)),
+    ],
+)
+def test_a_tensor_that_is_no_argument_is_written_once(store, make):
+    total = TOTALS["total"] = torch.zeros(())
+    function, *arguments = make(total)
+    tuner.autotune(CHUNKS)(function)(*arguments)
+    assert total == 1 and store.winners()[0].live["verified"]
+
+
 @pytest.mark.parametrize("steps_before", [0, 1])
 def test_a_training_step_is_taken_once(store, steps_before):
-    def step(model, optimiser, x, chunk):
-        with torch.enable_grad():
-            model(x).square().sum().backward()
-        optimiser.step()
-
-    def train(last_step):
+    def train(decorate):
         torch.manual_seed(0)
         model, x = torch.nn.Linear(4, 4), torch.randn(8, 4)
         optimiser = torch.optim.Adam(model.parameters())
-        for one in [partial(step, chunk=2)] * steps_before + [last_step]:
-            one(model, optimiser, x)
+
+        def step(chunk=2):
+            with torch.enable_grad():
+                model(x).square().sum().backward()
+            optimiser.step()
+
+        for one in [step] * steps_before + [decorate(step)]:
+            one()
         return [(one, one.grad, optimiser.state[one]) for one in model.parameters()]
 
-    torch.testing.assert_close(
-        train(tuner.autotune(CHUNKS)(step)), train(partial(step, chunk=2)), rtol=0, atol=0
-    )
+    torch.testing.assert_close(train(tuner.autotune(CHUNKS)), train(lambda step: step), rtol=0, atol=0)
     assert store.winners()[0].live["verified"] and not failures(store)
 
 

@@ -10,7 +10,6 @@ from functools import cached_property, partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +20,7 @@ from tuner.live.choice import choose, outside_dynamo
 from tuner.live.foreign import from_cute
 from tuner.live.naming import function_name, storable
 from tuner.live.objects import SavedObjects
+from tuner.live.reach import reachable
 from tuner.live.signals import ignoring_errors, is_from_a_handler
 from tuner.measure import nested
 from tuner.measure.compiler import Binary
@@ -32,7 +32,6 @@ from tuner.spec.errors import InputError
 from tuner.spec.outline import digest
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
-_STATEFUL = (Tensor, torch.nn.Module, torch.Generator, np.ndarray, np.random.Generator)
 _Form = tuple[list[tuple[int, Callable[[Any], Any]]], dict[Any, Any]]
 """For one way to pass the arguments: where and how to read the values that matter, and the warm launches."""
 
@@ -169,7 +168,7 @@ class _FunctionCall(Call):
         self._tuned, self._args, self._kwargs = tuned, args, kwargs
         seen = {name: from_cute(value) for name, value in arguments.items()}
         tensors = tensors_of(seen).values()
-        reached = _reachable(tuned.inner) | seen
+        reached = reachable(tuned.function, seen, tuned.inner.__module__) | seen
         devices = [one.device for one in tensors or tensors_of(reached).values() if one.device.type != "meta"]
         where = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         if not devices and torch.cuda.is_initialized():
@@ -251,15 +250,6 @@ def _constant(cell: Any) -> str:
         if isinstance(value, (*_PLAIN, tuple, type)) or inspect.isfunction(value):
             return repr(storable(value))
     return ""
-
-
-def _reachable(function: Any) -> dict[str, Any]:
-    """The tensors, arrays, modules and generators that the function names without being given them."""
-    scope: dict[str, Any] = {}
-    with suppress(TypeError, ValueError):
-        variables = inspect.getclosurevars(function)
-        scope = {**variables.globals, **variables.nonlocals}
-    return {name: value for name, value in scope.items() if isinstance(value, _STATEFUL)}
 
 
 def _dtype_holders(value: Any) -> list[Any]:
