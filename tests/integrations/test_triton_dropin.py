@@ -122,6 +122,24 @@ def test_tensors_behind_a_table_of_addresses_are_restored_and_compared(programs,
     assert "BLOCK=128" in programs.run(PRELUDE, program).ok().err and store.winners()[0].live["verified"]
 
 
+@pytest.mark.parametrize("argument", ["(x, 1)", "TensorDescriptor.from_tensor(x, [16])"])
+def test_the_dtype_inside_a_tuple_or_descriptor_has_a_winner_of_its_own(programs, command, argument):
+    program = f"""
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        @autotuned(16, 32)
+        @triton.jit
+        def idle(held, size, BLOCK: tl.constexpr):
+            pass
+
+        x = torch.zeros(64, dtype=getattr(torch, os.environ["DTYPE"]))
+        idle[blocks]({argument}, 64)
+    """
+    for dtype in ("float16", "float32"):
+        assert "1 tuned" in programs.run(PRELUDE, program, DTYPE=dtype).ok().err
+    assert all(f"dtypes={dtype} " in command("show").out for dtype in ("fp16", "fp32"))
+
+
 @pytest.mark.parametrize("lack", ["agreement", "memory"])
 def test_without_agreement_or_memory_it_does_what_triton_does(programs, store, command, lack):
     program = """

@@ -155,6 +155,19 @@ def test_a_returned_number_is_checked(store, kind):
     assert failures(store) == {16: "wrong_result"}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_warm_up_on_zeros_verifies_nothing(store, dtype, returns):
+    @tuner.autotune(CHUNKS, key=["fill"])
+    def write(out, fill, chunk):
+        return torch.full((4,), fill).to(dtype) if returns else out[:4].fill_(fill)
+
+    for fill in (-0.0, torch.nan, 2.0):
+        write(torch.ones(8).to(dtype), fill)
+    remarks = sorted((one.live["verified"], one.live["remark"]) for one in store.winners())
+    assert remarks == [(False, "its results were all zero or NaN")] * 2 + [(True, "")]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_records_no_trial(store):
     increment = tuner.autotune(CHUNKS)(lambda x, chunk: x + 1)

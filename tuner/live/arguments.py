@@ -42,6 +42,16 @@ def tensors_of(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
     return found
 
 
+def dtypes_of(value: Any) -> list[Any]:
+    """The types of the arrays in it, in order. A tensor descriptor has that of its `base`."""
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [dtype for item in items for dtype in dtypes_of(item)]
+    if hasattr(value, "dtype"):
+        return [value.dtype]
+    return [value.base.dtype] if hasattr(value, "block_shape") and hasattr(value, "base") else []
+
+
 def hidden_array(arguments: Mapping[str, Any]) -> str | None:
     """The path of another library's array whose memory cannot be reached, if there is one."""
     insides: tuple[str, ...] = ()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tuner.live import cute, known
-from tuner.live.arguments import gradients_of, is_real, tensors_of
+from tuner.live.arguments import dtypes_of, gradients_of, is_real, tensors_of
 from tuner.live.call import Call, LiveOperator
 from tuner.live.choice import choose, outside_dynamo
 from tuner.live.foreign import from_cute
@@ -173,8 +173,7 @@ class _FunctionCall(Call):
         where = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         if not devices and torch.cuda.is_initialized():
             where = torch.device("cuda", torch.cuda.current_device())
-        dtypes = [one.dtype for value in seen.values() for one in _dtype_holders(value)]
-        super().__init__(tuned.op, reached | gradients_of(reached), key, dtypes, where)
+        super().__init__(tuned.op, reached | gradients_of(reached), key, dtypes_of(seen), where)
         self._compiled: dict[str, cute.Compiled | None] = {}
         self._launches: dict[int, Callable[..., Any]] = {}
 
@@ -250,16 +249,6 @@ def _constant(cell: Any) -> str:
         if isinstance(value, (*_PLAIN, tuple, type)) or inspect.isfunction(value):
             return repr(storable(value))
     return ""
-
-
-def _dtype_holders(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple | dict):
-        return [
-            one
-            for item in (value.values() if isinstance(value, dict) else value)
-            for one in _dtype_holders(item)
-        ]
-    return [value] if hasattr(value, "dtype") else []
 
 
 def _call_signature(values: Iterable[Any]) -> tuple[Any, ...]:

@@ -142,11 +142,13 @@ class _Miss:
         call, verdict, summary = self._call, trials.verdict, report.current()
         for key, how in verdict.wrong.items():
             summary.remark("wrong", call.key, f"{fields_text(call.op.by_key[key])}: {how}")
-        verified = bool(verdict.agreed)
+        verified = bool(verdict.agreed) and not trials.is_blank
         if self._earlier and not trials.voted:  # Nothing was left to try.
             verified, remark = self._earlier.verified, self._earlier.remark
         elif verdict.disputed:
             remark = f"its configs do not agree on {', '.join(verdict.disputed)}"
+        elif verdict.agreed and not verified:
+            remark = "its results were all zero or NaN"
         elif not verified:
             remark = remark or "no two configs were seen to write anything"
         if not verified:

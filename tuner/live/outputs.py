@@ -18,6 +18,7 @@ _CANCELLED = 1e-3
 _ON_EDGE = 0.01
 # Where a long float32 sum cancels, each config leaves other noise, of up to this share of a typical row.
 _SUM_NOISE = 2**-16
+_PIECE = 1 << 22  # So many elements at a time take little memory.
 _NUMBERS = {int: torch.int64, float: torch.float32, complex: torch.complex64}
 
 
@@ -53,6 +54,12 @@ class Outputs:
         if self._is_requantised(wanted, got):
             return None
         return Expected(elements.values(wanted), self._tolerance(wanted), _SUM_NOISE).mismatch(got)
+
+    def is_blank(self, name: str, output: Any) -> bool:
+        """Whether it holds only zeros and NaN, which a wrong config also makes of a warm-up's inputs."""
+        region = self._regions.get(name)
+        pieces = region.changes(output, _PIECE) if region else output.reshape(-1).split(_PIECE)
+        return not any(((one != 0) & (one == one)).any() for one in map(elements.values, pieces))
 
     def are_partial_sums(self, name: str, one: Any, other: Any) -> bool:
         """Whether two runs split one total into different numbers of parts, such as one for each block."""

@@ -110,6 +110,12 @@ class Region:
         first, second = ((run * either).view(self.dtype).view(-1, width) for run in (first, second))
         return first, second
 
+    def changes(self, run: Written, count: int) -> Iterator[Tensor]:
+        """A run's result in pieces of `count` elements, with zero where it did not write."""
+        after, before = (self._bytes(one).view(-1, self.dtype.itemsize).split(count) for one in (run, None))
+        for new, old in zip(after, before, strict=True):
+            yield (new * (new != old).any(1, keepdim=True)).view(self.dtype)
+
     def _bytes(self, run: Written | None) -> Tensor:
         if run and run.window == self.window:
             return run.content

@@ -56,6 +56,10 @@ class Trials:
     def voted(self) -> bool:
         return bool(self._checked)
 
+    @property
+    def is_blank(self) -> bool:
+        return self._vote is not None and self._vote.is_blank()
+
     def run(self) -> Result:
         tuning, pool = self._tuning, self._pool
         while True:

@@ -88,6 +88,15 @@ class Vote:
                     wrong.setdefault(voter, f"{name} {how}, going by {tally}")
         return Verdict(wrong, agreed, disputed)
 
+    def is_blank(self) -> bool:
+        """Whether all that the configs agree on is too empty to show a wrong one."""
+        majorities = ((name, self._majority(name)) for name in self._groups)
+        return all(
+            self.outputs.is_blank(name, group.value)
+            for name, group in majorities
+            if group and group.value is not None
+        )
+
     def _join(self, name: str, voter: str, value: Any) -> None:
         groups, differences = self._groups[name], {}
         for position, group in sorted(

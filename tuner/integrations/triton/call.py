@@ -8,6 +8,7 @@ import torch
 from tuner.integrations.triton import compiling
 from tuner.integrations.triton.decorators import config_of, named
 from tuner.integrations.triton.identity import Identity, is_interpreted, is_jit, jit_of
+from tuner.live.arguments import dtypes_of
 from tuner.live.call import Call, LiveOperator
 from tuner.live.naming import function_name, storable
 from tuner.live.signals import ignoring_errors
@@ -45,7 +46,7 @@ class TritonCall(Call):
             LiveOperator(function_name(jit_of(autotuner).fn), identity.digest, ("triton",), configs),
             {name: value for name, value in arguments.items() if not is_jit(value)},
             {name: _key_value(arguments[name]) for name in autotuner.keys if name in arguments},
-            [value.dtype for value in arguments.values() if hasattr(value, "dtype")],
+            dtypes_of(arguments),
             where,
         )
 
