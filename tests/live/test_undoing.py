@@ -177,6 +177,30 @@ def test_a_tensor_that_is_no_argument_is_written_once(store, make):
     assert total == 1 and store.winners()[0].live["verified"]
 
 
+def test_a_function_that_no_trial_can_run_finds_its_arguments_as_they_were(store):
+    @tuner.autotune(CHUNKS)
+    def learn(pending, x, chunk):
+        (pending.pop() * x).backward()
+
+    pending, x = [1, 2, 3], torch.ones((), requires_grad=True)
+    learn(pending, x)
+    assert pending == [1, 2] and x.grad == 3 and not store.winners()
+
+
+def test_an_outer_variable_is_assigned_once(store):
+    global KEYS
+    KEYS = values = torch.zeros(0)
+
+    @tuner.autotune(CHUNKS)
+    def append(x, chunk):
+        global KEYS
+        nonlocal values
+        KEYS, values = torch.cat([KEYS, x]), torch.cat([values, 2 * x])
+        return KEYS + values
+
+    assert append(torch.ones(1)).tolist() == [3] and store.winners()[0].live["verified"]
+
+
 @pytest.mark.parametrize("steps_before", [0, 1])
 def test_a_training_step_is_taken_once(store, steps_before):
     def train(decorate):

@@ -168,7 +168,8 @@ class _FunctionCall(Call):
         self._tuned, self._args, self._kwargs = tuned, args, kwargs
         seen = {name: from_cute(value) for name, value in arguments.items()}
         tensors = tensors_of(seen).values()
-        reached = reachable(tuned.function, seen, tuned.inner.__module__) | seen
+        reached, self._rewinds = reachable(tuned.function, seen, tuned.inner.__module__)
+        reached |= seen
         devices = [one.device for one in tensors or tensors_of(reached).values() if one.device.type != "meta"]
         where = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         if not devices and torch.cuda.is_initialized():
@@ -179,7 +180,7 @@ class _FunctionCall(Call):
 
     @cached_property
     def _objects(self) -> SavedObjects:
-        return SavedObjects(self.arguments, self.where)
+        return SavedObjects(self.arguments, self.where, self._rewinds)
 
     def first_launch(self, key: str, keep_loaded: bool = False) -> Callable[..., Any]:
         """This config's launch, or if it does not compile for these arguments, another's that does."""

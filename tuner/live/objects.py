@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tuner.live.arguments import walk
+from tuner.live.reach import Rewind
 from tuner.live.signals import ignoring_errors
 
 _CONTAINERS = (dict, list, set, deque, bytearray)
@@ -27,12 +28,12 @@ class SavedObjects:
     an earlier one has done only once, such as filling a dict with compiled kernels, or it would time that.
     """
 
-    def __init__(self, arguments: Mapping[str, Any], where: torch.device) -> None:
+    def __init__(self, arguments: Mapping[str, Any], where: torch.device, rewinds: Iterable[Rewind]) -> None:
         objects = [value for _, value in walk(arguments)]
         generators = [random, np.random, torch.default_generator, *objects]
         if where.type == "cuda":
             generators.append(torch.cuda.default_generators[where.index])
-        self._rewinds = list(filter(None, map(_rewinder, generators)))
+        self._rewinds = [*rewinds, *filter(None, map(_rewinder, generators))]
         tensors = [one for one in objects if type(one) in (Tensor, torch.nn.Parameter)]
         self._tensors = [(one, one.data) for one in tensors]
         self._gradients = [(one, one.grad) for one in tensors if one.is_leaf]
@@ -53,6 +54,8 @@ class SavedObjects:
         """Find out which containers a run changes, unless one that worked has shown it already."""
         if self._is_rehearsed:
             return
+        self._put_back(self._written)  # A config that fails may have got that far.
+        self._written = {}
         self._is_rehearsed = _works(run)
         if not (changed := self._changed(self._saved)):
             return
@@ -65,7 +68,8 @@ class SavedObjects:
         if self._is_rehearsed:
             after_second = self._contents(written)
             repeated = self._changed(after_second) if _works(run) else written
-            self._written, self._always_written = written, {key: written[key] for key in repeated}
+            self._always_written = {key: written[key] for key in repeated}
+        self._written = written
         self._put_back(written)
 
     def restore(self) -> None:
@@ -109,7 +113,7 @@ def _works(run: Callable[[], object]) -> bool:
     return False
 
 
-def _rewinder(generator: Any) -> Callable[[], object] | None:
+def _rewinder(generator: Any) -> Rewind | None:
     """What takes a source of random numbers back to its present state. None for anything else."""
     if generator is np.random or isinstance(generator, torch.Generator | np.random.RandomState):
         state: Any = generator.get_state()
