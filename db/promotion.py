@@ -71,6 +71,8 @@ def objection(newcomer: Row, standing: Row, current: Collection[Provenance]) -> 
     old, new = provenance_of(standing), provenance_of(newcomer)
     if old not in (new, *current) and (new in current or newcomer["measured_at"] > standing["measured_at"]):
         return None
+    if old == new and _has_seen_more(newcomer, standing):
+        return None
     if newcomer["config"] == standing["config"]:
         return "the same config already stands"
     scores = {
@@ -81,6 +83,23 @@ def objection(newcomer: Row, standing: Row, current: Collection[Provenance]) -> 
     if scores[newcomer["config"]] >= scores[standing["config"]]:
         return "it did not beat the standing winner in its final"
     return None
+
+
+def _has_seen_more(newcomer: Row, standing: Row) -> bool:
+    """Whether a live winner has had values where the standing one had blanks, or has met further configs.
+
+    If it were refused, every new machine would repeat its tuning.
+    """
+    blanks, old_blanks = (_evidence(row, "blanks") for row in (newcomer, standing))
+    if blanks != old_blanks:
+        return blanks < old_blanks
+    met, old_met = (_evidence(row, "configs") for row in (newcomer, standing))
+    return newcomer["config"] == standing["config"] and bool(old_met) and met > old_met
+
+
+def _evidence(row: Row, name: str) -> set[str]:
+    listed = json.loads(row["live"] or "{}").get(name)
+    return set(map(str, listed)) if isinstance(listed, list) else set()
 
 
 def commit_revision(

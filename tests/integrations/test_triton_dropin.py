@@ -66,6 +66,44 @@ def test_a_kernel_is_tuned_once_with_its_writes_undone_and_a_wrong_config_found(
     assert "verified" in explained.out and "wrong_result=1" in explained.out, explained.err
 
 
+SUMS = """
+    def slow_but_for_128(arguments):
+        time.sleep(0.02 * (arguments["BLOCK"] != 128))
+
+    @autotuned(16, 32, 64, 128, hook=slow_but_for_128, reset_to_zero=["total"])
+    @triton.jit
+    def accumulate(x, total, size, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.atomic_add(total + at, tl.load(x + at, at < size) * (2 if BLOCK == 128 else 1), at < size)
+
+    total = torch.zeros(8)
+    for fill in map(float, os.environ["FILLS"].split()):
+        accumulate[blocks](torch.full((8,), fill), total, 8)
+        assert list(accumulate.cache.values()) == [accumulate.best_config]
+    print(total[0].item(), accumulate.best_config.kwargs["BLOCK"] == 128)
+"""
+
+
+@pytest.mark.parametrize("runs", [["0 0 1 1 1"], ["0 0", "1 1 1"], ["0", "0 1 1 1"]])
+def test_a_wrong_config_that_won_a_warm_up_meets_no_real_values(programs, store, runs):
+    *warm_ups, last = (programs.run(PRELUDE, SUMS, FILLS=fills).ok() for fills in runs)
+    assert all(one.out.split() == ["0.0", "True"] for one in warm_ups)
+    assert last.out.split() == ["3.0", "False"] and "1 config found wrong" in last.err
+    assert store.revision() == 2 and store.winners()[0].live["verified"]
+    assert "0 tuned" in programs.run(PRELUDE, SUMS, FILLS="0 1").ok().err
+
+
+@pytest.mark.parametrize("memory", ["", "from tuner.live import state; state.free_bytes = lambda device: 0"])
+def test_a_tuning_after_the_warm_up_resets_nothing(programs, memory):
+    program = f"""
+        {memory}
+        accumulate[blocks](torch.ones(8), total := torch.full((8,), 5.0), 8)
+        print(total[0].item())
+    """
+    right = SUMS.replace("(2 if BLOCK == 128 else 1)", "1")
+    assert programs.run(PRELUDE, right, program, FILLS="0").ok().out.split()[-1] == "6.0"
+
+
 def test_only_a_new_config_is_timed_and_a_changed_helper_starts_afresh(programs, store):
     Path("helpers.py").write_text(
         "import triton, triton.language as tl\n@triton.jit\ndef one():\n    return 1\n"
@@ -301,6 +339,29 @@ def test_winners_travel_through_the_service_and_an_export(programs, service, com
     unpublished = {"TUNER_URL": url, "TUNER_DB": "own.db"}
     for said in ("1 tuned", "1 kernel served"):
         assert said in programs.run(PRELUDE, "check(autotuned(16, 32)(increment), 7)", **unpublished).ok().err
+
+
+@pytest.mark.parametrize("news", ["values", "config"])
+def test_what_one_machine_adds_to_a_winner_spares_the_next(programs, service, tmp_path, news):
+    program = """
+        def slow_but_for_16(arguments):
+            time.sleep(0.02 * (arguments["BLOCK"] != 16))
+
+        @autotuned(*map(int, os.environ["BLOCKS"].split()), hook=slow_but_for_16)
+        @triton.jit
+        def copy(x, out, size, BLOCK: tl.constexpr):
+            at = tl.arange(0, BLOCK)
+            tl.store(out + at, tl.load(x + at, at < size), at < size)
+
+        copy[blocks](torch.full((8,), float(os.environ["FILL"])), torch.zeros(8), 8)
+    """
+    url = str(service(str(tmp_path / "served.db"), publish_token="secret").base_url)
+    later = {"FILL": "1", "BLOCKS": "16 32 64"}
+    first = later | ({"FILL": "0"} if news == "values" else {"BLOCKS": "16 32"})
+    for machine, (inputs, said) in enumerate([(first, "1 tuned"), (later, "1 tuned"), (later, "0 tuned")]):
+        own = {"TUNER_DB": f"{machine}.db", "TUNER_CACHE_DIR": str(tmp_path / f"cache{machine}")}
+        run = programs.run(PRELUDE, program, TUNER_URL=url, TUNER_PUBLISH_TOKEN="secret", **own, **inputs)
+        assert said in run.ok().err
 
 
 def test_a_database_that_cannot_be_used_costs_only_the_storing(programs):

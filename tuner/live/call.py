@@ -56,6 +56,8 @@ class LiveChoice:
     """Whether it is a winner from before this call, which has therefore never run on these arguments."""
     lasting: bool = True
     """Whether later calls may keep it. It is false if this call could not be tuned but a later one can."""
+    blanks: Sequence[str] = ()
+    """If the winner was tuned on a warm-up, the inputs that later calls must `Watch`."""
 
 
 class Call(ABC):

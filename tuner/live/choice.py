@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from tuner.live import gpu, known, report
+from tuner.live import gpu, known, report, warm_up
 from tuner.live.call import Call, LiveChoice
 from tuner.live.evidence import Evidence
 from tuner.spec.provenance import provenance
@@ -23,22 +23,35 @@ def choose(call: Call, may_run: bool = True) -> LiveChoice:
         likeliest = likeliest or key
         if entry.key != call.key or entry.provenance != provenance(call.op):
             continue
-        if capturing or not may_run or not Evidence.read(entry.live).unmet(call.config_digests):
+        evidence = Evidence.read(entry.live)
+        if capturing or not may_run or evidence.covers(call):
             call.served(entry, snapshot)
             summary.count("served", time.monotonic() - start)
-            return LiveChoice([key], entry.time_us, stored=True)
+            return LiveChoice([key], entry.time_us, stored=True, blanks=evidence.blanks)
     if capturing:
         summary.remark(
             "untuned", call.key, "its first call came during graph capture, so call it once before"
         )
-    elif may_run:
-        from tuner.live import miss  # It loads the database and the sampler, which a hit needs neither of.
-
-        if choice := miss.tune(call, likeliest):
-            summary.count("served" if choice.stored else "tuned", time.monotonic() - start)
-            return choice
+    elif may_run and (choice := _tune(call, likeliest, start)):
+        return choice
     keys = sorted(known.usable(call), key=lambda key: key != likeliest)
     return LiveChoice(keys, lasting=may_run and not capturing)
+
+
+def choose_again(call: Call, watch: warm_up.Watch) -> str | None:
+    """The winner's key for a call in which `watch` has seen values. None if the warm-up's must stay."""
+    call.restores_itself = False  # The program expects no more trials, so each write must be undone.
+    choice = _tune(call, None, time.monotonic())
+    watch.keep_only(choice.blanks if choice else ())
+    return choice.keys[0] if choice else None
+
+
+def _tune(call: Call, likeliest: str | None, start: float) -> LiveChoice | None:
+    from tuner.live import miss  # It loads the database and the sampler, which a hit needs neither of.
+
+    if choice := miss.tune(call, likeliest):
+        report.current().count("served" if choice.stored else "tuned", time.monotonic() - start)
+    return choice
 
 
 def outside_dynamo(function: Callable[..., T]) -> Callable[..., T]:

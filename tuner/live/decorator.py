@@ -16,12 +16,13 @@ from torch import Tensor
 from tuner.live import cute, known
 from tuner.live.arguments import dtypes_of, gradients_of, is_real, tensors_of
 from tuner.live.call import Call, LiveOperator
-from tuner.live.choice import choose, outside_dynamo
+from tuner.live.choice import choose, choose_again, outside_dynamo
 from tuner.live.foreign import from_cute
 from tuner.live.naming import function_name, storable
 from tuner.live.objects import SavedObjects
 from tuner.live.reach import reachable
 from tuner.live.signals import ignoring_errors, is_from_a_handler
+from tuner.live.warm_up import Watch
 from tuner.measure import nested
 from tuner.measure.compiler import Binary
 from tuner.measure.verify import PoisonedAllocations
@@ -80,6 +81,7 @@ class _Tuned:
         self.call_signature = cute.call_signature if self.is_cute else _call_signature
         self.forms: dict[tuple[Any, ...], _Form] = {}
         self._chosen: dict[object, str] = {}
+        self._watches: dict[object, Watch] = {}
         self._lock = threading.RLock()
         self._module = loaded.find(self.inner.__module__)  # This keeps the file's text as it is now.
         self._closure = [_constant(cell) for cell in getattr(self.inner, "__closure__", None) or ()]
@@ -120,8 +122,13 @@ class _Tuned:
                 name = choice.keys[0] if choice else next(iter(self.originals))
                 if choice and not choice.lasting:
                     return call.first_launch(name)
-                self._chosen[call.key] = name
-        return warm.setdefault(signature, call.first_launch(name, keep_loaded=True))
+                self._chosen[call.key], self._watches[call.key] = name, Watch(choice.blanks if choice else ())
+            elif (watch := self._watches[call.key]) and watch.sees_values(call.arguments, call.where):
+                name = self._chosen[call.key] = choose_again(call, watch) or name
+            # A watched call must come here again, so its launch is kept where the warm path does not look.
+            slot = (name, signature) if self._watches[call.key] else signature
+        launch = warm.get((name, signature)) or call.first_launch(name, keep_loaded=True)
+        return warm.setdefault(slot, launch)
 
     @cached_property
     def op(self) -> LiveOperator:

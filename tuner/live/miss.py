@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tuner.live import gpu, known, pool, report, turns
+from tuner.live import gpu, known, pool, report, turns, warm_up
 from tuner.live.call import Call, LiveChoice
 from tuner.live.evidence import Evidence
 from tuner.live.ledger import Ledger
@@ -44,7 +44,7 @@ def tune(call: Call, likeliest: str | None) -> LiveChoice | None:
             turn.note(None)
             history = ledger.history()
             if (winner := history.standing) and _answers(winner, call):  # Another rank has just stored it.
-                return LiveChoice([config_key(winner.config)], winner.time_us, stored=True)
+                return _choice(winner, stored=True)
             try:
                 with _apart_from_the_program(call):
                     return _Miss(call, turn, ledger, history, likeliest).tune()
@@ -53,12 +53,17 @@ def tune(call: Call, likeliest: str | None) -> LiveChoice | None:
 
 
 def _answers(winner: Winner, call: Call) -> bool:
-    """Whether it is of this code, has not failed since, and was chosen from all of today's configs."""
+    """Whether it is of this code, has not failed since, and has no more to learn from this call."""
     return (
         winner.provenance == provenance(call.op)
         and config_key(winner.config) in known.usable(call)
-        and not Evidence.read(winner.live).unmet(call.config_digests)
+        and Evidence.read(winner.live).covers(call)
     )
+
+
+def _choice(winner: Winner, stored: bool) -> LiveChoice:
+    blanks = Evidence.read(winner.live).blanks
+    return LiveChoice([config_key(winner.config)], winner.time_us, stored=stored, blanks=blanks)
 
 
 def _untuned(call: Call, reason: str) -> LiveChoice | None:
@@ -86,6 +91,8 @@ class _Miss:
         standing = history.standing
         fresh = standing and standing.provenance == provenance(call.op)
         self._earlier = Evidence.read(standing.live) if standing and fresh else None
+        if self._earlier and warm_up.has_values(call.arguments, self._earlier.blanks):
+            self._history = History(related=history.related)  # A warm-up's trials have shown nothing.
 
     def tune(self) -> LiveChoice | None:
         """With copies of the arguments, or else unverified, if the call can undo its own runs."""
@@ -113,10 +120,10 @@ class _Miss:
                 raise
         if not result.winner:  # The arguments may be at fault, so this says nothing of the configs.
             return _untuned(self._call, result.error or "no config ran")
-        evidence = self._evidence(trials, result.winner, unverified)
+        evidence = self._evidence(trials, state, result.winner, unverified)
         winner = replace(result.winner, live=evidence.to_json())
         self._ledger.keep(trials.to_store(), replace(result, status=Status.TUNED, winner=winner))
-        return LiveChoice([config_key(winner.config)], winner.time_us)
+        return _choice(winner, stored=False)
 
     def _tuning(self) -> tuple[Tuning, CompilePool]:
         call, code = self._call, provenance(self._call.op)
@@ -137,25 +144,40 @@ class _Miss:
             tuning.exploration.begin_with(one for one in candidates if one.key in added)
         return tuning, compile_pool
 
-    def _evidence(self, trials: Trials, winner: Winner, remark: str) -> Evidence:
+    def _evidence(self, trials: Trials, state: SavedState | None, winner: Winner, remark: str) -> Evidence:
         """What to store with the winner. It also goes into the report."""
         call, verdict, summary = self._call, trials.verdict, report.current()
         for key, how in verdict.wrong.items():
             summary.remark("wrong", call.key, f"{fields_text(call.op.by_key[key])}: {how}")
-        verified = bool(verdict.agreed) and not trials.is_blank
+        blankness, blanks = self._warm_up(trials, state) if state else ("", [])
+        verified = bool(verdict.agreed) and not blankness
         if self._earlier and not trials.voted:  # Nothing was left to try.
-            verified, remark = self._earlier.verified, self._earlier.remark
+            verified, remark, blanks = self._earlier.verified, self._earlier.remark, self._earlier.blanks
         elif verdict.disputed:
             remark = f"its configs do not agree on {', '.join(verdict.disputed)}"
         elif verdict.agreed and not verified:
-            remark = "its results were all zero or NaN"
+            remark = blankness
         elif not verified:
             remark = remark or "no two configs were seen to write anything"
         if not verified:
             summary.remark("unverified", call.key, remark)
         met = {*call.config_digests.values(), *(self._earlier.configs if self._earlier else ())}
         launches = call.launches(call.op.by_key[config_key(winner.config)])
-        return Evidence.now(verified, remark, met, launches)
+        return Evidence.now(verified, remark, met, launches, blanks)
+
+    def _warm_up(self, trials: Trials, state: SavedState) -> tuple[str, list[str]]:
+        """If the call was a warm-up: what shows it, and the inputs in which later calls may have values."""
+        arguments, verdict = self._call.arguments, trials.verdict
+        if trials.is_blank and (verdict.agreed or not verdict.disputed):
+            sign = "its results were all zero or NaN"
+        elif warm_up.are_mostly_blank(arguments, state.written):
+            sign = "most of its inputs were zero or NaN"
+        else:
+            return "", []
+        blanks = warm_up.blank_inputs(arguments, state.written)
+        # The list only shrinks, so that the tunings come to an end.
+        earlier = (self._earlier and self._earlier.blanks) or blanks
+        return sign, [one for one in blanks if one in earlier]
 
 
 def _saved_state(call: Call) -> SavedState:

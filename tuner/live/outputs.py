@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tuner.live import warm_up
 from tuner.live.arguments import tensors_of
 from tuner.live.state import SavedState, same_bytes
 from tuner.measure import elements, nested
@@ -18,7 +19,6 @@ _CANCELLED = 1e-3
 _ON_EDGE = 0.01
 # Where a long float32 sum cancels, each config leaves other noise, of up to this share of a typical row.
 _SUM_NOISE = 2**-16
-_PIECE = 1 << 22  # So many elements at a time take little memory.
 _NUMBERS = {int: torch.int64, float: torch.float32, complex: torch.complex64}
 
 
@@ -36,10 +36,8 @@ class Outputs:
         """Copies of the outputs by name, with None for an argument that is as it was."""
         found: dict[str, Any] = {name: region.written() for name, region in self._regions.items()}
         for path, leaf in nested.leaves(returned, "result"):
-            number = leaf.item() if isinstance(leaf, np.generic) else leaf
-            dtype = next((dtype for kind, dtype in _NUMBERS.items() if isinstance(number, kind)), None)
-            if dtype and (dtype != torch.int64 or abs(number) < 2**63):
-                found[f"the {path}"] = torch.tensor(number, dtype=dtype, device="cpu")
+            if (tensor := _of_plain_value(leaf)) is not None:
+                found[f"the {path}"] = tensor
         return found | {f"the {path}": one.clone() for path, one in tensors_of({"result": returned}).items()}
 
     def difference(self, name: str, wanted: Any, got: Any) -> str | None:
@@ -58,8 +56,7 @@ class Outputs:
     def is_blank(self, name: str, output: Any) -> bool:
         """Whether it holds only zeros and NaN, which a wrong config also makes of a warm-up's inputs."""
         region = self._regions.get(name)
-        pieces = region.changes(output, _PIECE) if region else output.reshape(-1).split(_PIECE)
-        return not any(((one != 0) & (one == one)).any() for one in map(elements.values, pieces))
+        return all(map(warm_up.is_blank, region.changes(output, warm_up.PIECE) if region else [output]))
 
     def are_partial_sums(self, name: str, one: Any, other: Any) -> bool:
         """Whether two runs split one total into different numbers of parts, such as one for each block."""
@@ -88,3 +85,16 @@ class Outputs:
         floats = (dtype for dtype in {output.dtype, *self._precisions} if dtype.is_floating_point)
         coarsest = default_tolerance(torch.bfloat16)
         return max((default_tolerance(dtype) or coarsest for dtype in floats), default=None)
+
+
+def _of_plain_value(leaf: Any) -> Tensor | None:
+    """A number, text or bytes as a tensor. Anything else gives None."""
+    value = leaf.item() if isinstance(leaf, np.generic) else leaf
+    if isinstance(value, int) and abs(value) >= 2**63:
+        value = hex(value)
+    if isinstance(value, str):
+        value = value.encode(errors="surrogatepass")
+    if isinstance(value, bytes | bytearray):
+        return torch.from_numpy(np.frombuffer(value, np.uint8).copy())
+    dtype = next((dtype for kind, dtype in _NUMBERS.items() if isinstance(value, kind)), None)
+    return torch.tensor(value, dtype=dtype, device="cpu") if dtype else None

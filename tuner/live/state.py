@@ -213,6 +213,11 @@ class SavedState:
             room -= 2 * (len(buffer.bytes) - (end - start))
             buffer.save(with_margins=room >= 0)
 
+    @property
+    def written(self) -> set[str]:
+        """The paths of the tensors that a run has changed."""
+        return {name for name, region in self.regions.items() if region.ever_written}
+
     def watch_margins(self) -> None:
         """Undo the last run, and take the margins as they are now: another thread may have written there."""
         self.restore_all()

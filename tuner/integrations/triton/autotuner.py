@@ -17,8 +17,9 @@ from tuner.integrations.triton.identity import Identity, is_interpreted, jit_of
 from tuner.integrations.triton.launcher import launcher, run_with
 from tuner.live.arguments import is_real
 from tuner.live.call import LiveChoice
-from tuner.live.choice import choose, outside_dynamo
+from tuner.live.choice import choose, choose_again, outside_dynamo
 from tuner.live.gpu import is_capturing
+from tuner.live.warm_up import Watch
 from tuner.runtime.devices import describe
 from tuner.runtime.notices import warn_once
 from tuner.spec.config import config_key
@@ -37,6 +38,8 @@ class Takeover:
         """For each tuning key: what was put into the cache for it, and the config of each model of GPU."""
         self._verdicts: dict[tuple[Any, ...], dict[str, bool]] = {}
         """For each tuning key that `is_winner` was asked about: its answer for each config."""
+        self._watches: dict[tuple[Any, str], Watch] = {}
+        """For each tuning key and model of GPU. While one is true, its calls are not warm."""
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         autotuner = self.autotuner
@@ -108,6 +111,8 @@ class Takeover:
                 ours, models = self._by_model.get(key, (None, {}))
                 if (config := models.get(model) if cached is ours else cached) is None:
                     return self._settle(key, model, args, kwargs, where)
+                if cached is ours and self._watches.get((key, model)):
+                    return self._run_watched(key, model, args, kwargs, where)
         warm[signature] = key, cached, config, launcher(autotuner, config, self._names(len(args), kwargs))
         autotuner.best_config = config
         return run_with(autotuner, config, args, kwargs)
@@ -141,8 +146,25 @@ class Takeover:
                     continue
                 if choice.lasting:
                     self._remember(key, model, config)
+                    self._watches[key, model] = Watch(choice.blanks)
                     _announce(autotuner, key, choice, time.time() - start)
                 return result
+
+    def _run_watched(
+        self, key: Any, model: str, args: tuple[Any, ...], kwargs: dict[str, Any], where: torch.device
+    ) -> Any:
+        """Launch a warm-up's winner, or if this call has values, the winner of a new tuning."""
+        autotuner, watch, (_, models) = self.autotuner, self._watches[key, model], self._by_model[key]
+        if not kwargs.get("warmup") and watch.sees_values(named(autotuner, args, kwargs), where):
+            originals = self._pruned(args, kwargs)
+            if len(originals) > 1 and self._identity:
+                call = TritonCall(autotuner, self._identity, originals, args, kwargs, where)
+                if name := choose_again(call, watch):
+                    autotuner.cache[key] = models[model] = originals[name]
+                    self._by_model[key] = originals[name], models
+            autotuner.nargs = None
+        autotuner.best_config = models[model]
+        return run_with(autotuner, models[model], args, kwargs)
 
     def _pruned(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The `triton.Config`s that the autotuner's own pruning leaves, by key."""
