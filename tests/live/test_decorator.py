@@ -155,6 +155,14 @@ def test_a_returned_number_is_checked(store, kind):
     assert failures(store) == {16: "wrong_result"}
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("\ud800a", "\ud800b"), (b"ab", b"abc"), ("a", ""), (2**70, 2**70 + 1), (1, 2**70)]
+)
+def test_so_are_text_bytes_and_huge_integers(store, right, wrong):
+    assert tuner.autotune(CHUNKS)(lambda chunk: wrong if chunk == 16 else right)() == right
+    assert failures(store) == {16: "wrong_result"}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
 @pytest.mark.parametrize("returns", [False, True])
 def test_a_warm_up_on_zeros_verifies_nothing(store, dtype, returns):
@@ -197,3 +205,26 @@ def test_a_factorys_functions_are_told_apart(store):
 def test_a_faulty_declaration_is_refused_at_once(options, message):
     with pytest.raises(tuner.InputError, match=message):
         tuner.autotune(**options)(lambda x, chunk: x)
+
+
+def test_the_kernel_that_a_triton_launch_returns_is_no_result(programs, store):
+    program = """
+        import functools, torch, triton, tuner
+        from triton.backends.compiler import GPUTarget
+
+        def idle(x):
+            pass
+
+        @functools.cache
+        def compiled(warps):
+            source = triton.compiler.ASTSource(triton.JITFunction(idle), {"x": "*fp32"})
+            return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": warps})
+
+        @tuner.autotune([{"warps": 4, "block": 1}, {"warps": 4, "block": 2}, {"warps": 8, "block": 2}])
+        def launch(x, warps, block):
+            x += 1
+            return compiled(warps)
+
+        launch(torch.ones(2))
+    """
+    assert "0 configs found wrong" in programs.run(program).ok().err and store.winners()[0].live["verified"]

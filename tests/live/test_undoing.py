@@ -268,3 +268,16 @@ def test_a_cute_tensor_in_a_list_is_written_once(store):
     values = [torch.zeros(2)]
     tuner.autotune(CHUNKS)(lambda tensors, chunk: values[0].add_(1))([from_dlpack(values[0])])
     assert values[0].tolist() == [1, 1] and store.winners()[0].live["verified"]
+
+
+def test_an_array_of_objects_changes_once():
+    @tuner.autotune(CHUNKS)
+    def step(held, chunk):
+        held[0, 0] += 1
+        held[0, 1].add_(1)
+        held[0, 2] = [*held[0, 2], 1]
+
+    held = np.empty((1, 3), object)
+    held[0, 0], held[0, 1], held[0, 2] = 0, torch.zeros(2), []
+    step(held)
+    assert (held[0, 0], held[0, 1].tolist(), held[0, 2]) == (1, [1, 1], [1])

@@ -15,6 +15,7 @@ from torch import Tensor
 from tuner.live.arguments import walk
 from tuner.live.reach import Rewind
 from tuner.live.signals import ignoring_errors
+from tuner.measure.nested import holds_objects
 
 _CONTAINERS = (dict, list, set, deque, bytearray)
 _Contents = dict[int, list[Any]]
@@ -37,7 +38,9 @@ class SavedObjects:
         tensors = [one for one in objects if type(one) in (Tensor, torch.nn.Parameter)]
         self._tensors = [(one, one.data) for one in tensors]
         self._gradients = [(one, one.grad) for one in tensors if one.is_leaf]
-        held = (one if isinstance(one, _CONTAINERS) else _attributes(one) for one in objects)
+        held = (
+            one if isinstance(one, _CONTAINERS) or holds_objects(one) else _attributes(one) for one in objects
+        )
         self._containers = {id(one): one for one in held if one is not None}
         self._saved = self._contents(self._containers)
         self._is_rehearsed = False
@@ -136,7 +139,9 @@ def _attributes(value: Any) -> dict[str, Any] | None:
 
 def _items(container: Any) -> list[Any]:
     """A dict gives its keys, and then its values."""
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    if isinstance(container, dict):
+        return [*container, *container.values()]
+    return list(container.flat if holds_objects(container) else container)
 
 
 def _refill(container: Any, items: list[Any]) -> None:
@@ -146,6 +151,9 @@ def _refill(container: Any, items: list[Any]) -> None:
             del container[key]
         for key, value in saved.items():
             container[key] = value
+    elif holds_objects(container):
+        for index, item in zip(np.ndindex(container.shape), items, strict=True):
+            container[index] = item
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)

@@ -7,6 +7,7 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 LEAF = object()
@@ -18,12 +19,17 @@ def children(value: Any) -> dict[Any, Any] | None:
     """A container's items in order, by key, field name or position. Anything else gives None."""
     if isinstance(value, Tensor | Enum | ModuleType | type):
         return None
+    # A Triton launch returns its compiled kernel, whose fields differ between configs that are both right.
+    if str(type(value).__module__).startswith("triton.compiler."):
+        return None
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     if isinstance(value, _SEQUENCES):
         return dict(enumerate(value))
+    if holds_objects(value):
+        return dict(enumerate(value.flat))
     if is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in fields(value)}
     if callable(value) and not isinstance(value, nn.Module):  # A function's globals are no argument.
@@ -31,6 +37,10 @@ def children(value: Any) -> dict[Any, Any] | None:
         return {name: item for name, item in held if isinstance(item, Tensor)} or None
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
     return {**{name: getattr(value, name, None) for name in slots}, **getattr(value, "__dict__", {})} or None
+
+
+def holds_objects(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object
 
 
 def leaves(value: Any, name: str, _ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
