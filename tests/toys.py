@@ -191,6 +191,35 @@ class InPlace(Toy):
         return launch
 
 
+class Remembering(Toy):
+    """Multiplies by `w` and picks rows by `order`. A behaviour keeps one input until the shape changes."""
+
+    def case(self, problem, scenario, tensors):
+        import torch
+
+        case = super().case(problem, scenario, tensors)
+        w = tensors.normal("w", (problem["cols"],), torch.float32)
+        order = torch.randperm(problem["rows"], generator=tensors.generator("order")).to(tensors.device)
+        return Case({"x": case.args["x"], "w": w, "order": order, "out": case.args["out"]}, ("out",))
+
+    def reference(self, problem, args):
+        return {"out": args["x"][args["order"]] * args["w"]}
+
+    def bind(self, config, problem, device, compiled):
+        kept = {}
+
+        def launch(x, w, order, out):
+            pause(x, config["delay"])
+            inputs = {"x": x, "w": w, "order": order}
+            if (name := config["how"].removeprefix("keeps_")) in inputs:
+                if kept.get("shape") != x.shape:
+                    kept.update(shape=x.shape, value=inputs[name].clone())
+                inputs[name] = kept["value"]
+            out.copy_(inputs["x"][inputs["order"]] * inputs["w"])
+
+        return launch
+
+
 class Compiled(Toy):
     """Its behaviours other than `right` strike in the compiler. Given no binary, it falls back."""
 

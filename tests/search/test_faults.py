@@ -94,6 +94,11 @@ def test_a_candidate_that_is_wrong_one_run_in_ten_is_rejected():
     assert_rejected(Toy, {"flaky": ("wrong_result", "wrong in")})
 
 
+def test_a_candidate_that_keeps_an_input_of_an_earlier_call_is_rejected():
+    found = "wrong_result", "called again with other values, out is wrong in"
+    assert_rejected(toys.Remembering, dict.fromkeys(["keeps_x", "keeps_w", "keeps_order"], found))
+
+
 @pytest.mark.gpu
 def test_faults_that_only_a_gpu_has():
     faults = {

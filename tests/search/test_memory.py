@@ -30,6 +30,7 @@ reference._BATCH_VALUES >>= 8; reference._MOST_HELD_VALUES >>= 8
 op, config = registry.get(sys.argv[1]), {"impl": "torch", "method": "loop", "upcast": True, "chunk": 4096}
 rig.rig_for("cpu")._tensors._limit_bytes >>= 8
 tasks._REPEATS = 0
+op.implementation(config).space_tested = sys.argv[3] == "tested"
 for experts in (2, 64):
     before = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 10
     problem = op.problem({"experts": experts, "k": 1024, "n": int(sys.argv[2]), "rows": 6})
@@ -44,9 +45,11 @@ print(peak - before, len(timings.samples[0]))
 @pytest.mark.parametrize(
     ("name", "n", "timed_points"), [("grouped_gemm_glu", 256, 3), ("grouped_gemm_wgrad", 512, 1)]
 )
-def test_large_weights_are_shared_and_large_outputs_take_turns(name, n, timed_points):
+@pytest.mark.parametrize("space", ["tested", "untested"])
+def test_large_weights_are_shared_and_large_outputs_take_turns(name, n, timed_points, space):
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
-    printed = subprocess.check_output([sys.executable, "-c", SCALED_DOWN, name, str(n)], env=environment)
+    command = [sys.executable, "-c", SCALED_DOWN, name, str(n), space]
+    printed = subprocess.check_output(command, env=environment)
     growth_kib, points = map(int, printed.split())
     assert 64 <= growth_kib / 1024 < 1.5 * 64 + 16
     assert points == timed_points

@@ -49,7 +49,7 @@ class Rig:
         """The point's case and reference. Recent ones are kept, as far as there is room."""
         key = _key(op, point)
         if key not in self._verifiers:
-            self._verifiers[key] = self._make(op, point)
+            self._verifiers[key] = self._make(op, point, self._tensors)
         self._verifiers.move_to_end(key)
         return self._verifiers[key]
 
@@ -62,6 +62,10 @@ class Rig:
             finally:
                 fitting, self._in_use = self._in_use, []
         return fitting
+
+    def redrawn(self, op: Operator, point: Point) -> Verifier:
+        """The point's case with other values, which is not kept."""
+        return self._make(op, point, SeededTensors(self.where, 0, self._reserve, seed=1))
 
     def release(self, op: Operator, points: Iterable[Point]) -> None:
         """Drop cases that have served, so that the next ones reuse their memory."""
@@ -92,11 +96,11 @@ class Rig:
             "run this again when the GPU is idle, or choose another with --device"
         )
 
-    def _make(self, op: Operator, point: Point) -> Verifier:
+    def _make(self, op: Operator, point: Point, tensors: SeededTensors) -> Verifier:
         problem, scenario = point
         child.enter("making inputs", SETUP_S)
         self._requested_bytes = self._allocated_bytes = 0
-        case = op.case(problem, scenario, self._tensors)
+        case = op.case(problem, scenario, tensors)
         sizes = memory.buffer_sizes(tensors_in(case.args).values())
         self._largest_case = max(self._largest_case, sum(sizes.values()))
         # A float32 reference of a 16-bit output is twice its size, and computing it takes as much again.

@@ -8,7 +8,7 @@ import torch
 
 from tuner.measure import child, timing
 from tuner.measure.clock import STEADY_S, Call
-from tuner.measure.failures import Blame, BuildError
+from tuner.measure.failures import Blame, BuildError, WrongResultError
 from tuner.measure.protocol import Point, Subject, Timings
 from tuner.measure.rig import Rig, rig_for
 from tuner.measure.verify import Verifier
@@ -70,6 +70,8 @@ def final(subject: Subject, configs: Sequence[Config], incumbents: Sequence[int]
     candidates = [_Launch(subject, config, index) for index, config in enumerate(configs)]
     timings = _race(subject, candidates, incumbents, prove_all)
     # The race's cases are idle by now, so the next ones can take their memory.
+    if not subject.op.implementation(configs[timings.winner]).space_tested:
+        candidates[timings.winner].check_again(timed[0])
     untimed = timed[len(timings.samples[0]) :]
     for point in (*untimed, *subject.checked_points):
         candidates[timings.winner].check_once(point)
@@ -166,6 +168,19 @@ class _Launch:
         self._rig.release(self._subject.op, [point])
         self.enter("proving", point)
         verifier.check(verifier.case.call(self._launch))
+
+    def check_again(self, point: Point) -> None:
+        """Verify the point of the last call on other values.
+
+        All cases draw the same ones, so a launch that keeps an input, such as its packed weights, has been
+        right so far, and the fastest.
+        """
+        verifier = self._rig.redrawn(self._subject.op, point)
+        self.enter("proving", point)
+        try:
+            verifier.check(verifier.case.call(self._launch))
+        except WrongResultError as error:
+            raise type(error)(f"called again with other values, {error}") from error
 
     def repeat(self, verifier: Verifier, call: Call, point: Point) -> None:
         for _ in range(_REPEATS // _REPEATS_IN_A_STAGE):

@@ -24,7 +24,7 @@ class SeededTensors:
 
     Cases share an input, such as their weights, for as long as any of them holds it. Recent inputs of up to
     `limit_bytes` are kept beyond that. `on_request` is told the size of each tensor that a case asks for, and
-    whether it needs new memory.
+    whether it needs new memory. Another `seed` gives other values under the same names.
     """
 
     def __init__(
@@ -32,20 +32,21 @@ class SeededTensors:
         device: torch.device | str,
         limit_bytes: int = _RECENT_BYTES,
         on_request: Callable[[int, bool], None] = lambda size, is_new: None,
+        seed: int = 0,
     ) -> None:
-        self.device = torch.device(device)
+        self.device, self._seed = torch.device(device), seed
         self._limit_bytes, self._on_request = limit_bytes, on_request
         self._recent: OrderedDict[object, torch.Tensor] = OrderedDict()
         self._alive: WeakValueDictionary[object, torch.UntypedStorage] = WeakValueDictionary()
 
     def generator(self, name: str) -> torch.Generator:
-        return torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        return self._seeded(name, "cpu")
 
     def normal(self, name: str, shape: Sequence[int], dtype: torch.dtype, std: float = 1.0) -> torch.Tensor:
         key = (name, tuple(shape), dtype, std)
         if (storage := self._alive.get(key)) is None:
             tensor = self._guarded(shape, dtype, _INPUT_GUARD)
-            _draw(tensor, std, torch.Generator(self.device).manual_seed(zlib.crc32(name.encode())))
+            _draw(tensor, std, self._seeded(name, self.device))
             self._alive[key] = tensor.untyped_storage()
         else:
             buffer = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
@@ -59,6 +60,9 @@ class SeededTensors:
 
     def output(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self._guarded(shape, dtype, _OUTPUT_GUARD)
+
+    def _seeded(self, name: str, device: torch.device | str) -> torch.Generator:
+        return torch.Generator(device).manual_seed(zlib.crc32(name.encode(), self._seed))
 
     def _guarded(self, shape: Sequence[int], dtype: torch.dtype, pattern: int) -> torch.Tensor:
         if str(dtype).startswith("torch.q"):
