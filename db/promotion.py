@@ -22,6 +22,7 @@ from tuner.db.models import revisions, winners
 from tuner.db.rows import Row, provenance_of
 from tuner.spec.config import config_key
 from tuner.spec.errors import UnknownRevisionError
+from tuner.spec.evidence import Evidence
 from tuner.spec.records import Provenance
 
 _STANDING = select(winners).where(winners.c.key_id == bindparam("key"), winners.c.replaced_in.is_(None))
@@ -90,16 +91,11 @@ def _has_seen_more(newcomer: Row, standing: Row) -> bool:
 
     If it were refused, every new machine would repeat its tuning.
     """
-    blanks, old_blanks = (_evidence(row, "blanks") for row in (newcomer, standing))
-    if blanks != old_blanks:
-        return blanks < old_blanks
-    met, old_met = (_evidence(row, "configs") for row in (newcomer, standing))
-    return newcomer["config"] == standing["config"] and bool(old_met) and met > old_met
-
-
-def _evidence(row: Row, name: str) -> set[str]:
-    listed = json.loads(row["live"] or "{}").get(name)
-    return set(map(str, listed)) if isinstance(listed, list) else set()
+    new, old = Evidence.read(newcomer["live"]), Evidence.read(standing["live"])
+    if set(new.blanks) != set(old.blanks):
+        return set(new.blanks) < set(old.blanks)
+    same_config = newcomer["config"] == standing["config"]
+    return same_config and bool(old.configs) and set(new.configs) > set(old.configs)
 
 
 def commit_revision(

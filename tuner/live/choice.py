@@ -9,7 +9,8 @@ import torch
 
 from tuner.live import gpu, known, report, warm_up
 from tuner.live.call import Call, LiveChoice
-from tuner.live.evidence import Evidence
+from tuner.live.evidence import covers
+from tuner.spec.evidence import Evidence
 from tuner.spec.provenance import provenance
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ def choose(call: Call, may_run: bool = True) -> LiveChoice:
         if entry.key != call.key or entry.provenance != provenance(call.op):
             continue
         evidence = Evidence.read(entry.live)
-        if capturing or not may_run or evidence.covers(call):
+        if capturing or not may_run or covers(evidence, call):
             call.served(entry, snapshot)
             summary.count("served", time.monotonic() - start)
             return LiveChoice([key], entry.time_us, stored=True, blanks=evidence.blanks)

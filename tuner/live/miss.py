@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tuner.live import gpu, known, pool, report, turns, warm_up
 from tuner.live.call import Call, LiveChoice
-from tuner.live.evidence import Evidence
+from tuner.live.evidence import covers, evidence_now
 from tuner.live.ledger import Ledger
 from tuner.live.state import NoCopiesError, SavedState, needing_memory
 from tuner.live.trials import Trials
@@ -22,6 +22,7 @@ from tuner.search.jobs import History, Options, Status
 from tuner.search.tuning import Tuning
 from tuner.spec.config import config_key
 from tuner.spec.errors import TunerError
+from tuner.spec.evidence import Evidence
 from tuner.spec.labels import fields_text
 from tuner.spec.provenance import provenance
 from tuner.spec.records import Outcome, Winner
@@ -57,7 +58,7 @@ def _answers(winner: Winner, call: Call) -> bool:
     return (
         winner.provenance == provenance(call.op)
         and config_key(winner.config) in known.usable(call)
-        and Evidence.read(winner.live).covers(call)
+        and covers(Evidence.read(winner.live), call)
     )
 
 
@@ -163,7 +164,7 @@ class _Miss:
             summary.remark("unverified", call.key, remark)
         met = {*call.config_digests.values(), *(self._earlier.configs if self._earlier else ())}
         launches = call.launches(call.op.by_key[config_key(winner.config)])
-        return Evidence.now(verified, remark, met, launches, blanks)
+        return evidence_now(verified, remark, met, launches, blanks)
 
     def _warm_up(self, trials: Trials, state: SavedState) -> tuple[str, list[str]]:
         """If the call was a warm-up: what shows it, and the inputs in which later calls may have values."""

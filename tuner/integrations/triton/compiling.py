@@ -22,11 +22,11 @@ from triton.runtime.cache import get_cache_key, get_cache_manager
 
 from tuner.integrations.triton.decorators import does_not_fit
 from tuner.live import pool, turns
-from tuner.live.evidence import Evidence
 from tuner.live.naming import function_name
 from tuner.live.signals import ignoring_errors
 from tuner.measure.compiler import Binary
 from tuner.spec.entry import Entry
+from tuner.spec.evidence import Evidence
 
 _WINNERS_AHEAD = 32
 """A stored winner starts the compiles of this many that followed it in its run."""
