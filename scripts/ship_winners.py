@@ -65,13 +65,13 @@ MORE_MODELS = {
 }
 NORM_WIDTHS = (4096, 2048, 2880, 5120, 7168, 8192)
 _TOKENS = [1 << power for power in range(DEFAULT_MAX_TOKENS.bit_length())]
-# The largest bucket takes as long to sweep as all the others, and its neighbour's winner serves it well.
-_USUAL_TOKENS = _TOKENS[:-1]
-_TRAINING_TOKENS = [count for count in _USUAL_TOKENS if count >= 1024]
+# A winner also serves the buckets on either side, within 1% of their own. So these cover 1 to 16,384 tokens.
+_ALTERNATE_TOKENS = _TOKENS[1:-1:2]
+_TRAINING_TOKENS = [count for count in _ALTERNATE_TOKENS if count >= 1024]
 
 
 def _layers(
-    *layers: Layer, tokens: list[int] = _USUAL_TOKENS, train: bool = False, **changes: Any
+    *layers: Layer, tokens: list[int] = _ALTERNATE_TOKENS, train: bool = False, **changes: Any
 ) -> Iterator[Target]:
     for layer, count in product(layers, tokens):
         for name, shape in replace(layer, **changes).calls(count, train):
