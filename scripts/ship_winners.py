@@ -68,6 +68,8 @@ _TOKENS = [1 << power for power in range(DEFAULT_MAX_TOKENS.bit_length())]
 # A winner also serves the buckets on either side, within 1% of their own. So these cover 1 to 16,384 tokens.
 _ALTERNATE_TOKENS = _TOKENS[1:-1:2]
 _TRAINING_TOKENS = [count for count in _ALTERNATE_TOKENS if count >= 1024]
+# For fewer tokens a shallow ring wins the sweep, but loses in a layer, where a product fills its ring early.
+_FP8_TOKENS = [count for count in _ALTERNATE_TOKENS if count >= 8]
 
 
 def _layers(
@@ -97,7 +99,7 @@ PARTS: dict[str, Callable[[], Iterable[Target]]] = {
     "glu": _plain_calls,
     "norms": _norms,
     "more": lambda: _layers(*MORE_MODELS.values()),
-    "fp8": lambda: _layers(*(MODELS | MORE_MODELS).values(), fp8=True, transposed=False),
+    "fp8": lambda: _layers(*(MODELS | MORE_MODELS).values(), tokens=_FP8_TOKENS, fp8=True, transposed=False),
     "mxfp4": lambda: _layers(MODELS["gpt-oss-20b"], format="mxfp4", repacked=True, transposed=False),
     "train": lambda: _layers(*MODELS.values(), tokens=_TRAINING_TOKENS, train=True),
 }

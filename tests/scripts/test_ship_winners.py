@@ -3,6 +3,7 @@
 import gzip
 import json
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -46,6 +47,26 @@ def test_a_new_user_is_tuned_with_no_sweep(gpu, monkeypatch):
     monkeypatch.delenv("TUNER_SHIPPED")
     promised = [one for part, *one in ship_winners.plan().values() if part in ("forward", "glu", "norms")]
     assert {tuner.lookup(op.name, gpu=gpu, **problem).source for op, problem in promised} == {"tuned"}
+
+
+@pytest.mark.parametrize(
+    ("part", "changes", "counts"),
+    [
+        ("more", {}, (1, 3, 100, 700, 16384)),
+        ("fp8", {"fp8": True}, (4, 100, 700, 16384)),
+        ("mxfp4", {"format": "mxfp4", "repacked": True}, (1, 3, 100, 700, 16384)),
+        ("train", {}, (2048, 3000, 16384)),
+    ],
+)
+def test_every_second_bucket_covers_the_token_counts_between(part, changes, counts, monkeypatch):
+    monkeypatch.delenv("TUNER_SHIPPED")
+    few, more = ship_winners.MODELS, ship_winners.MORE_MODELS
+    models = {"more": more, "fp8": few | more, "mxfp4": {"": few["gpt-oss-20b"]}, "train": few}[part]
+    for layer, tokens in product(models.values(), counts):
+        layer = replace(layer, **changes, transposed=layer.transposed and not changes)
+        for name, shape in layer.calls(tokens, train=part == "train"):
+            choice = tuner.lookup(name, gpu="H100", **shape)
+            assert choice.shipped and choice.origin.gpu == H100.name, (name, shape)
 
 
 def test_the_plan_has_every_token_bucket_of_the_four_models():
