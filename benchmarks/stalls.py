@@ -15,7 +15,7 @@ import torch
 from benchmarks.glu import host_us
 from tuner.ops import moe_experts
 
-EXPERTS, TOP_K, HIDDEN, WIDTH = 128, 8, 4096, 1408  # GLM-4.5-Air, for which no winners ship.
+EXPERTS, TOP_K, HIDDEN, WIDTH = 128, 8, 4096, 1408  # GLM-4.5-Air
 COUNTS = (7, 1, 3000, 48, 700, 20000, 2, 200, 13, 9000, 100, 1500, 25, 400, 5000, 4)
 
 
