@@ -14,7 +14,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.shapes import Shape
+from benchmarks.shapes import DEEPSEEK_LITE, GPT_OSS, PHI, QWEN3_30B, Shape
 from benchmarks.triton_layer import summarise
 from benchmarks.tuned import parser_for, prepare, tune
 from tuner import refresh
@@ -26,10 +26,9 @@ from tuner.measure.clock import STEADY_S, Clock
 from tuner.ops import moe_experts, quantize, repack
 from tuner.runtime.devices import describe
 
-GPT_OSS = ("gpt-oss-20b", 32, 4, 2880, 2880)
 SHIPPED = (GPT_OSS, "mxfp4")
-MODELS = [GPT_OSS, ("Qwen3-30B-A3B", 128, 8, 2048, 768)]
-HELD_OUT = [("DeepSeek-V2-Lite", 64, 6, 2048, 1408), ("Phi-3.5-MoE", 16, 2, 4096, 6400)]
+MODELS = [GPT_OSS, QWEN3_30B]
+HELD_OUT = [DEEPSEEK_LITE, PHI]
 TOKENS = (1, 16, 256, 2048, 16384)
 TARGETS = {16: ">= 2.8", 256: ">= 2.8", 16384: ">= 0.87"}
 CHECKED_TOKENS = 256

@@ -9,17 +9,12 @@ from statistics import geometric_mean, median
 
 import torch
 
-from benchmarks.shapes import Shape
+from benchmarks.shapes import DEEPSEEK_RANK, GRANITE, QWEN3_30B, QWEN3_NEXT, Shape
 from benchmarks.triton_layer import inputs_of, ours
 from tuner.measure.clock import Clock
 from tuner.runtime import dispatch, session, shipped
 
-MODELS = [
-    ("Qwen3-30B-A3B", 128, 8, 2048, 768),
-    ("granite 3B", 40, 8, 1536, 512),
-    ("Qwen3-Next-80B", 512, 10, 2048, 512),
-    ("DeepSeek-V3 / 8", 256, 8, 7168, 256),
-]
+MODELS = [QWEN3_30B, GRANITE, QWEN3_NEXT, DEEPSEEK_RANK]
 TOKENS = (1, 3, 16, 100, 700, 3000)
 
 

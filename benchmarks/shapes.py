@@ -42,24 +42,27 @@ class Shape:
         return self.routing().indices.flatten().bincount(minlength=self.experts)
 
 
+# A model is the first five fields of a `Shape`.
+QWEN3_30B = ("Qwen3-30B-A3B", 128, 8, 2048, 768)
+QWEN3_235B = ("Qwen3-235B-A22B", 128, 8, 4096, 1536)
+QWEN3_NEXT = ("Qwen3-Next-80B", 512, 10, 2048, 512)
+MIXTRAL = ("Mixtral-8x7B", 8, 2, 4096, 14336)
+GPT_OSS = ("gpt-oss-20b", 32, 4, 2880, 2880)
+GLM_AIR = ("GLM-4.5-Air", 128, 8, 4096, 1408)
+GRANITE = ("granite 3B", 40, 8, 1536, 512)
+PHI = ("Phi-3.5-MoE", 16, 2, 4096, 6400)
+DEEPSEEK_LITE = ("DeepSeek-V2-Lite", 64, 6, 2048, 1408)
+DEEPSEEK_RANK = ("DeepSeek-V3 / 8", 256, 8, 7168, 256)
+
 TWENTY = [
     Shape(*model, tokens)
-    for model in (
-        ("Qwen3-30B-A3B", 128, 8, 2048, 768),
-        ("Mixtral-8x7B", 8, 2, 4096, 14336),
-        ("gpt-oss-20b", 32, 4, 2880, 2880),
-        ("Qwen3-Next-80B", 512, 10, 2048, 512),
-    )
+    for model in (QWEN3_30B, MIXTRAL, GPT_OSS, QWEN3_NEXT)
     for tokens in (1, 16, 256, 2048, 16384)
 ]
 
 HELD_OUT = [
     Shape(*model, tokens, skew)
-    for model in (
-        ("DeepSeek-V2-Lite", 64, 6, 2048, 1408),
-        ("Phi-3.5-MoE", 16, 2, 4096, 6400),
-        ("Qwen3-235B-A22B", 128, 8, 4096, 1536),
-    )
+    for model in (DEEPSEEK_LITE, PHI, QWEN3_235B)
     for tokens in (5, 300, 5000)
     for skew in (0.0, 1.5)
 ]

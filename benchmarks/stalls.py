@@ -13,9 +13,10 @@ from functools import partial
 import torch
 
 from benchmarks.glu import host_us
+from benchmarks.shapes import GLM_AIR
 from tuner.ops import moe_experts
 
-EXPERTS, TOP_K, HIDDEN, WIDTH = 128, 8, 4096, 1408  # GLM-4.5-Air
+_, EXPERTS, TOP_K, HIDDEN, WIDTH = GLM_AIR
 COUNTS = (7, 1, 3000, 48, 700, 20000, 2, 200, 13, 9000, 100, 1500, 25, 400, 5000, 4)
 
 

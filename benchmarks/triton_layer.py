@@ -25,20 +25,14 @@ from tempfile import TemporaryDirectory
 import torch
 
 import tuner
-from benchmarks.shapes import Shape
+from benchmarks.shapes import DEEPSEEK_RANK, GLM_AIR, GRANITE, MIXTRAL, QWEN3_30B, Shape
 from benchmarks.tuned import prepare, tune
 from tuner.kernels.moe.shapes import Layer
 from tuner.measure.clock import Clock
 from tuner.ops import moe_experts
 from tuner.runtime.devices import describe
 
-MODELS = [
-    ("Qwen3-30B-A3B", 128, 8, 2048, 768),
-    ("Mixtral-8x7B", 8, 2, 4096, 14336),
-    ("GLM-4.5-Air", 128, 8, 4096, 1408),
-    ("granite 3B", 40, 8, 1536, 512),
-    ("DeepSeek-V3 / 8", 256, 8, 7168, 256),
-]
+MODELS = [QWEN3_30B, MIXTRAL, GLM_AIR, GRANITE, DEEPSEEK_RANK]
 CASES = [Shape(*model, tokens) for model in MODELS for tokens in (1, 48, 700, 5000)] + [
     Shape(*MODELS[0], 16384)
 ]

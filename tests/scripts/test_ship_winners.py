@@ -9,6 +9,7 @@ import pytest
 
 import tuner
 from scripts import ship_winners
+from scripts.ship_winners import MODELS, MORE_MODELS
 from tests.support.scale import OLD, SCALE, promote, trial, winner
 from tuner.db.entries import standing_entries
 from tuner.runtime import shipped
@@ -50,21 +51,24 @@ def test_a_new_user_is_tuned_with_no_sweep(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("part", "changes", "counts"),
+    ("models", "changes", "train", "counts"),
     [
-        ("more", {}, (1, 3, 100, 700, 16384)),
-        ("fp8", {"fp8": True}, (4, 100, 700, 16384)),
-        ("mxfp4", {"format": "mxfp4", "repacked": True}, (1, 3, 100, 700, 16384)),
-        ("train", {}, (2048, 3000, 16384)),
+        (MORE_MODELS, {}, False, (1, 3, 100, 700, 16384)),
+        (MODELS | MORE_MODELS, {"fp8": True, "transposed": False}, False, (4, 100, 700, 16384)),
+        (
+            ["gpt-oss-20b"],
+            {"format": "mxfp4", "repacked": True, "transposed": False},
+            False,
+            (1, 3, 100, 700, 16384),
+        ),
+        (MODELS, {}, True, (2048, 3000, 16384)),
     ],
+    ids=["more", "fp8", "mxfp4", "train"],
 )
-def test_every_second_bucket_covers_the_token_counts_between(part, changes, counts, monkeypatch):
+def test_every_second_bucket_covers_the_token_counts_between(models, changes, train, counts, monkeypatch):
     monkeypatch.delenv("TUNER_SHIPPED")
-    few, more = ship_winners.MODELS, ship_winners.MORE_MODELS
-    models = {"more": more, "fp8": few | more, "mxfp4": {"": few["gpt-oss-20b"]}, "train": few}[part]
-    for layer, tokens in product(models.values(), counts):
-        layer = replace(layer, **changes, transposed=layer.transposed and not changes)
-        for name, shape in layer.calls(tokens, train=part == "train"):
+    for model, tokens in product(models, counts):
+        for name, shape in replace((MODELS | MORE_MODELS)[model], **changes).calls(tokens, train):
             choice = tuner.lookup(name, gpu="H100", **shape)
             assert choice.shipped and choice.origin.gpu == H100.name, (name, shape)
 
