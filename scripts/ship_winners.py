@@ -65,7 +65,7 @@ MORE_MODELS = {
 }
 NORM_WIDTHS = (4096, 2048, 2880, 5120, 7168, 8192)
 _TOKENS = [1 << power for power in range(DEFAULT_MAX_TOKENS.bit_length())]
-# A winner also serves the buckets on either side, within 1% of their own. So these cover 1 to 16,384 tokens.
+# A winner also serves the buckets on either side, where it is legal. So these cover 1 to 16,384 tokens.
 _ALTERNATE_TOKENS = _TOKENS[1:-1:2]
 _TRAINING_TOKENS = [count for count in _ALTERNATE_TOKENS if count >= 1024]
 # For fewer tokens a shallow ring wins the sweep, but a whole layer then takes up to 6% longer.

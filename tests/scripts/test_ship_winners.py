@@ -46,8 +46,8 @@ def test_every_shipped_winner_still_serves(arch, monkeypatch):
 @pytest.mark.parametrize("gpu", ["H100", "H200"])
 def test_a_new_user_is_tuned_with_no_sweep(gpu, monkeypatch):
     monkeypatch.delenv("TUNER_SHIPPED")
-    promised = [one for part, *one in ship_winners.plan().values() if part in ("forward", "glu", "norms")]
-    assert {tuner.lookup(op.name, gpu=gpu, **problem).source for op, problem in promised} == {"tuned"}
+    promised = ship_winners.plan().values()
+    assert {tuner.lookup(op.name, gpu=gpu, **problem).source for _, op, problem in promised} == {"tuned"}
 
 
 @pytest.mark.parametrize(
