@@ -78,9 +78,9 @@ class Database:
     def reading(self) -> Iterator[Connection]:
         """A transaction that sees one state of the database throughout."""
         with self._connected() as connection:
-            if self._path:
-                connection.exec_driver_sql("BEGIN")
-            else:
+            if isinstance(driver := connection.connection.driver_connection, FileConnection):
+                driver.begin_reading()
+            elif not self._path:
                 connection.execution_options(isolation_level="REPEATABLE READ", postgresql_readonly=True)
             yield connection
 

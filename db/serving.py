@@ -93,7 +93,7 @@ def read_directly(
         suppress(sqlite3.Error, OSError),
         closing(FileConnection(Path(name).expanduser(), writing=False)) as connection,
     ):
-        connection.execute("BEGIN")
+        connection.begin_reading()
 
         def ask(query: str) -> list[Any]:
             return connection.execute(query, wanted).fetchall()

@@ -8,11 +8,14 @@ import fcntl
 import os
 import sqlite3
 import struct
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 LOCK_WAIT_S = 120
+_INDEX_WAIT_S = 5
+_INDEX_NOT_READY = (sqlite3.SQLITE_READONLY_RECOVERY, sqlite3.SQLITE_READONLY_CANTINIT)
 _SHARED_LOCK_START, _SHARED_LOCK_BYTES = (1 << 30) + 2, 510
 """The bytes of a database file that SQLite's readers lock, as its file format lays down."""
 
@@ -42,6 +45,22 @@ class FileConnection(sqlite3.Connection):
         address = f"{self._path.as_uri()}?{options}"
         super().__init__(address, LOCK_WAIT_S, isolation_level=None, check_same_thread=False, uri=True)
         self.execute("PRAGMA foreign_keys = ON" if writing else "PRAGMA query_only = ON")
+
+    def begin_reading(self) -> None:
+        """The first writer to open the file builds the log's index anew.
+
+        SQLite refuses a reader who comes just before that and may not build it, and does not let it wait.
+        """
+        self.execute("BEGIN")
+        deadline = time.monotonic() + _INDEX_WAIT_S
+        while True:
+            try:
+                self.execute("PRAGMA schema_version").fetchall()  # Only the first read can be refused.
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode not in _INDEX_NOT_READY or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.001)
 
     def check_in_place(self) -> None:
         """Raise if the transaction that has just ended cannot be trusted, as the file changed under it."""

@@ -1,10 +1,13 @@
 """A SQLite file that is replaced while in use, or read by a user who may not write it."""
 
+import fcntl
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ import pytest
 from tests.support.scale import key, promote, trial, winner
 from tests.support.servers import ROOT, eventually
 from tuner.db import history
+from tuner.db.sqlite_file import log_files
 from tuner.db.store import Store
 from tuner.search.exchange import push
 from tuner.spec.errors import StorageError
@@ -59,9 +63,11 @@ def test_a_write_to_a_file_that_is_gone_is_not_acknowledged(store, tmp_path):
         os.replace(spare, store.name)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
-@pytest.mark.parametrize("folder_mode", [0o777, 0o755], ids=["shared folder", "read-only folder"])
-def test_another_user_sees_every_change_and_leaves_no_file(folder_mode):
+@contextmanager
+def read_by_a_guest(folder_mode):
+    """A store, and a function that has another user read it while `meanwhile` runs."""
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to become another user")
     with tempfile.TemporaryDirectory() as folder, Store(f"{folder}/t.db") as store:
         os.chmod(folder, folder_mode)
         promote(store, winner())
@@ -74,9 +80,25 @@ def test_another_user_sees_every_change_and_leaves_no_file(folder_mode):
                 return [int(number) for number in guest.stdout.readline().split()]
 
             assert ask() == [1, 0]
-            history.rollback(store, 0)
-            assert ask() == [2, 0]
-            for count in range(0, 150, 3):
-                revision, seen = ask(lambda: [store.add_trials(key(), [trial()]) for _ in range(3)])
-                assert revision == 2 and count <= seen <= count + 3
+            yield store, ask
         assert {path.stat().st_uid for path in Path(folder).iterdir()} == {0}
+
+
+@pytest.mark.parametrize("folder_mode", [0o777, 0o755], ids=["shared folder", "read-only folder"])
+def test_another_user_sees_every_change_and_leaves_no_file(folder_mode):
+    with read_by_a_guest(folder_mode) as (store, ask):
+        history.rollback(store, 0)
+        assert ask() == [2, 0]
+        for count in range(0, 150, 3):
+            revision, seen = ask(lambda: [store.add_trials(key(), [trial()]) for _ in range(3)])
+            assert revision == 2 and count <= seen <= count + 3
+
+
+def test_another_user_waits_for_a_writer_that_is_building_the_logs_index():
+    with read_by_a_guest(0o755) as (store, ask):
+        log, index = log_files(Path(store.name))
+        log.touch()
+        with index.open("w+b") as empty:
+            # By its lock on this byte, a connection tells others that the index is in use.
+            fcntl.lockf(empty, fcntl.LOCK_SH, 1, 128)
+            assert ask(lambda: (time.sleep(0.3), store.revision())) == [1, 0]
