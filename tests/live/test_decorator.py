@@ -22,7 +22,8 @@ def test_the_fastest_config_wins_and_each_key_is_tuned_once(store):
     @tuner.autotune(configs=tuner.grid(pause=[0.002, 0.0], kind=[torch.float32]), key=["x", "factor"])
     def scale(x, factor=2, *, pause, kind):
         runs.append(pause)
-        time.sleep(pause)
+        if pause:  # Even a sleep of no time gives up the core, on a busy host for milliseconds.
+            time.sleep(pause)
         return x.to(kind) * factor
 
     assert scale(torch.ones(3)).tolist() == [2, 2, 2]
